@@ -43,7 +43,7 @@ def tune(
         if saved:
             return dict(json.loads(saved.read_bytes()))
     winners: Choice = {}
-    has_convolutions = "winograd" in {each["kind"] for each in manifest["details"]["kernels"]}
+    has_convolutions = any(each["kind"].endswith("winograd") for each in manifest["details"]["kernels"])
     for candidate in (each for each in candidates if "winograd" not in each or has_convolutions):
         present, other = _kernel_seconds([usual, build(winners | candidate)], feeds)
         if "winograd" not in candidate:

@@ -78,8 +78,13 @@ class Context:
     lanes: int
     faults: dict[Fault, int]
     operands: dict[Buffer, int] = field(default_factory=dict)
+    # The sizes that they divide by, or end a vector loop at: as constants, those cost next to nothing.
+    costly: set[Atom] = field(default_factory=set)
+    assumed: dict[Atom, int] = field(default_factory=dict)
 
     def dimension(self, atom: Atom) -> str:
+        if atom in self.assumed:
+            return str(self.assumed[atom])
         return f"job->dims[{self.dimensions.setdefault(atom, len(self.dimensions))}]"
 
     def fault(self, fault: Fault) -> str:
@@ -106,6 +111,8 @@ class Function:
     def loop(
         self, counter: Atom, begin: str = "0", end: str | None = None, vector: bool = False, few: bool = False
     ) -> Iterator[str]:
+        if vector and not end:
+            self.context.costly |= sizes.leaves(extent(counter))
         name, end = f"k{next(self._numbers)}", end or self.size(extent(counter))
         scope = _Scope([counter], counter if vector else self._scopes[-1].vector, names={counter: name})
         self._scopes.append(scope)
@@ -154,6 +161,8 @@ class Function:
         if atom.op == "lookup":
             return self._define(atom, "const i64", "n", f"{self.pointer(atom.label)}[{self.size(atom.operands[1])}]")
         first, second = atom.operands
+        if atom.op in ("div", "mod"):
+            self.context.costly |= sizes.leaves(second)
         text = f"{_SIZE_FUNCTIONS[atom.op]}({self.size(first)}, {self.size(second)})"
         if atom.op in ("div", "mod") and isinstance(second, int) and sizes.bounds(first)[0] >= 0:
             text = f"(u64)({self.size(first)}) {'/' if atom.op == 'div' else '%'} {second}"
@@ -262,6 +271,14 @@ class Function:
             return
         with self._each_lane(store.offset) as (lane, position):
             self.line(f"store_{t}(&{pointer}[{position}], splat_{t}({value}[{lane}]), 1);")
+
+    def interleave(self, store: Store, channel: Atom) -> None:
+        """Stores for all values of `channel`, which lie side by side, and between those of the lanes."""
+        t, count, first = C_TYPES[store.buffer.dtype], extent(channel), sizes.substitute(store.offset, {channel: 0})
+        assert isinstance(count, int)
+        parts = ", ".join(self.value(scalars.substitute(store.value, {channel: n})) for n in range(count))
+        place = f"&{self.pointer(store.buffer)}[{self.size(first)}]"
+        self.line(f"interleave_{t}({place}, ({t}v[]){{{parts}}}, {count}, {self._step(first)}, lanes);")
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

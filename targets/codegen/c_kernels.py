@@ -1,7 +1,7 @@
 """Writes each kernel as C. `NAME` stands for the kernel's name, so that equal kernels have equal text."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from ilc.passes.ir import sizes
@@ -24,19 +24,31 @@ from ilc.targets.codegen.kernels import (
     Store,
 )
 from ilc.targets.codegen.loops import reshape_loops
-from ilc.targets.codegen.scalars import U8, Buffer, Expr, extent
+from ilc.targets.codegen.scalars import BOOL, U8, Buffer, Expr, extent
 
 NAME = "KERNEL"
 ENTRY = f"void {NAME}(const job *job)"
 _TASKS = f"void {NAME}_tasks(const void *context, i64 begin, i64 end, void *scratch)"
 # A longer innermost loop is cut into pieces, so that threads can share it.
 _PIECE = 4096
+_FEW_CHANNELS = (2, 3, 4)
 # Roughly the vector instructions in a function of c/math.h; everything else counts as one.
 _MATH_COST = 20
 _MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sin", "tanh")
 
 
-def kernel_text(kernel: Kernel, context: Context) -> str:
+def kernel_text(kernel: Kernel, typical: dict[Atom, int], context: Context) -> str:
+    """A kernel that gains from knowing some sizes is written twice, and checks whether they are the typical ones."""
+    general = _text(kernel, context)
+    if not (assumed := {atom: size for atom, size in typical.items() if atom in context.costly}):
+        return general
+    special, entry = _text(kernel, replace(context, assumed=assumed)), Function(context)
+    test = " && ".join(f"{entry.size(atom)} == {size}" for atom, size in assumed.items())
+    entry.line(f"({test} ? {NAME}_typical : {NAME}_general)(job);")
+    return general.replace(NAME, f"{NAME}_general") + special.replace(NAME, f"{NAME}_typical") + entry.text(ENTRY)
+
+
+def _text(kernel: Kernel, context: Context) -> str:
     match kernel.routine:
         case Product() as product:
             return _product(product, kernel.store, context)
@@ -67,7 +79,7 @@ def scratch_bytes(kernel: Kernel) -> tuple[str, tuple[Dim, ...]] | None:
             )
             return "chain_scratch", (sum(rooms(links, band)), *widest)
         case Patches(rows, method="winograd"):
-            return "winograd_scratch", (rows.taps, rows.length)
+            return "winograd_scratch", (rows.taps, rows.length, int(rows.buffer.dtype == U8))
         case Patches(rows):
             return "depthwise_scratch", (rows.taps,)
         case Attention(_, keys, values, _):
@@ -77,12 +89,27 @@ def scratch_bytes(kernel: Kernel) -> tuple[str, tuple[Dim, ...]] | None:
     return None
 
 
+def product_columns(kernel: Kernel) -> list[Dim | None]:
+    """Of each product that it hands to the microkernel. None stands for any number."""
+    match kernel.routine:
+        case Product() | Patches(method="winograd"):
+            return [kernel.store.shape[2]]
+        case Attention(scores=scores):
+            return [scores.shape[2], kernel.store.shape[2]]
+        case Chain(links):
+            return [columns for link in links for columns in product_columns(link)]
+        case Procedure(name="paged_attention"):
+            return [None]
+    return []
+
+
 @dataclass(frozen=True)
 class _Schedule:
     shared: list[Atom]  # together they number the tasks
     nested: list[Atom]  # loops inside a task
     vector: Atom | None  # the innermost loop, if it runs over vectors
     piece: Atom | None = None  # the last shared counter, if the vector loop is cut up
+    interleaved: Atom | None = None  # a few channels, written out inside the vector loop
 
 
 def _schedule(store: Store) -> _Schedule:
@@ -95,10 +122,22 @@ def _schedule(store: Store) -> _Schedule:
     if heads := [reduction for reduction in reductions if vector not in reduction.leaves]:
         split = min(max((i + 1 for i, c in enumerate(counters) if c in head.leaves), default=0) for head in heads)
         return _Schedule(counters[:split], counters[split:], vector)
+    channel = None
+    if counters and not reductions and _interleaves_planes(store, counters[-1], vector):
+        vector, channel = counters.pop(), vector
     if sizes.at_most(extent(vector), 2 * _PIECE):
-        return _Schedule(counters, [], vector)
+        return _Schedule(counters, [], vector, None, channel)
     piece = sizes.index("piece", sizes.ceil_divide(extent(vector), _PIECE))
-    return _Schedule([*counters, piece], [], vector, piece)
+    return _Schedule([*counters, piece], [], vector, piece, channel)
+
+
+def _interleaves_planes(store: Store, pixel: Atom, channel: Atom) -> bool:
+    """As when an image enters its first convolution. A vector of its few channels would be nearly empty."""
+    if store.buffer.dtype == BOOL or sizes.stride(store.offset, channel) != 1:
+        return False
+    planes = [expr.indices[0] for expr in scalars.loads(store.value) if pixel in expr.leaves]
+    is_tight = extent(channel) in _FEW_CHANNELS and sizes.stride(store.offset, pixel) in _FEW_CHANNELS
+    return is_tight and bool(planes) and all(sizes.stride(offset, pixel) == 1 for offset in planes)
 
 
 def _loops(store: Store, context: Context) -> str:
@@ -124,7 +163,10 @@ def _loops(store: Store, context: Context) -> str:
             loops.enter_context(tasks.loop(vector, tasks.size(begin), tasks.size(end), vector=True))
         elif vector:
             loops.enter_context(tasks.loop(vector, vector=True))
-        tasks.store(store)
+        if schedule.interleaved:
+            tasks.interleave(store, schedule.interleaved)
+        else:
+            tasks.store(store)
 
     entry = Function(context)
     work = operations_in(store) // context.lanes  # it decides whether threads are worth waking
@@ -242,10 +284,13 @@ def _patches(patches: Patches, store: Store, context: Context) -> str:
         "columns": store.shape[2],
         "channels": patches.rows.length,
         "taps": patches.rows.taps,
+        "of_bytes": (of_bytes := int(patches.rows.buffer.dtype == U8)),
     }
     if patches.method == "winograd":
-        return _routine("winograd", callbacks, fields, context, f".compute = winograd_{rows}")
-    form = ", ".join(map(str, (int(patches.rows.buffer.dtype == U8), *patches.window, patches.step, across)))
+        return _routine(
+            "winograd", callbacks, fields, context, f".compute = winograd_{'of_bytes' if of_bytes else rows}"
+        )
+    form = ", ".join(map(str, (of_bytes, *patches.window, patches.step, across)))
     compute = Function(context)
     compute.line(f"depthwise_block({form}, {NAME}_settle, p, first, count, scratch);")
     signature = f"void {NAME}_compute(const patches *p, i64 first, i64 count, i64 column, i64 end, void *scratch)"
@@ -285,7 +330,7 @@ def _block_product(product: BlockProduct, store: Store, context: Context) -> str
 
 def _chain(chain: Chain, context: Context) -> str:
     entry, rows = Function(context), []
-    texts = [kernel_text(link, context).replace(NAME, f"{NAME}_{n}") for n, link in enumerate(chain.links)]
+    texts = [_text(link, context).replace(NAME, f"{NAME}_{n}") for n, link in enumerate(chain.links)]
     for n, (link, room) in enumerate(zip(chain.links, [*rooms(chain.links, chain.band), 0], strict=True)):
         down, width = sweep_of(link).down, sweep_of(link).width
         numbers = (

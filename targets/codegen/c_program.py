@@ -7,7 +7,7 @@ from ilc.passes.ir import sizes
 from ilc.runtime.generation.scheduler import PAGE_TOKENS
 from ilc.targets.codegen.c_control import control_text, needs_room, room_text, write_guards
 from ilc.targets.codegen.c_function import Context, Function, string_literal
-from ilc.targets.codegen.c_kernels import NAME, kernel_text, scratch_bytes
+from ilc.targets.codegen.c_kernels import NAME, kernel_text, product_columns, scratch_bytes
 from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.kernels import NEXT_DRAW, Bind, Kernel, Label, Program
 from ilc.targets.codegen.memory import Layout
@@ -17,7 +17,9 @@ _HEADERS = ("attention", "blocks", "chain", "depthwise", "math", "paged", "proce
 _NAMED_IN_COMMENT = 6
 
 
-def program_text(program: Program, layout: Layout, isa: Isa) -> str:
+def program_text(program: Program, layout: Layout, isa: Isa, given: dict[str, int]) -> str:
+    """`given` has the typical sizes of some dimensions."""
+    typical = {atom: given[atom.label] for atom in program.dimensions if atom.label in given}
     faults: dict[Fault, int] = {}
     dimensions = {atom: position for position, atom in enumerate(program.dimensions)}
     names: dict[str, str] = {}
@@ -42,7 +44,7 @@ def program_text(program: Program, layout: Layout, isa: Isa) -> str:
         if isinstance(step, Kernel):
             if needs_room(step, layout):
                 add(partial(room_text, step, layout=layout))
-            add(partial(kernel_text, step), step.nodes)
+            add(partial(kernel_text, step, typical), step.nodes)
         elif not isinstance(step, Label):
             add(partial(control_text, step, labels=labels))
 
@@ -56,6 +58,8 @@ def program_text(program: Program, layout: Layout, isa: Isa) -> str:
         "LANES": isa.lanes,
         "TILE_ROWS": isa.tile_rows,
         "TILE_VECTORS": isa.tile_vectors,
+        "TILE_WIDTHS": sum(1 << vectors for vectors in _tile_widths(program, isa)),
+        "UNROLLED_STEPS": isa.unrolled_steps,
         "CHUNK_DEPTH": isa.chunk_depth,
         "PAGE_TOKENS": PAGE_TOKENS,
         f"DOT_BY_{isa.dot.upper()}": 1,
@@ -90,6 +94,17 @@ def positions(program: Program, layout: Layout) -> list[int]:
         found.append(position)
         position += not isinstance(step, Label)
     return [*found, position]
+
+
+def _tile_widths(program: Program, isa: Isa) -> set[int]:
+    """In vectors. Each takes the C compiler as long as a dozen kernels, and has as much code."""
+    widths = set()
+    for columns in (columns for kernel in program.kernels for columns in product_columns(kernel)):
+        if not isinstance(columns, int):
+            return set(range(1, isa.tile_vectors + 1))
+        vectors = -(-columns // isa.lanes)
+        widths |= {min(vectors, isa.tile_vectors), vectors % isa.tile_vectors}
+    return widths - {0}
 
 
 def _table(declaration: str, rows: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from ilc.passes.quantization.rules import BLOCK
 from ilc.targets.codegen import scalars
 from ilc.targets.codegen.c_kernels import operations_in
 from ilc.targets.codegen.kernels import Attention, BlockProduct, Chain, Kernel, Patches, Procedure, Product
-from ilc.targets.codegen.scalars import Buffer, extent
+from ilc.targets.codegen.scalars import F32, Buffer, extent
 
 
 def describe(kernel: Kernel, dimensions: Sequence[Atom]) -> dict[str, Any]:
@@ -25,18 +25,10 @@ def describe(kernel: Kernel, dimensions: Sequence[Atom]) -> dict[str, Any]:
 
     read = {buffer: _elements_read(kernel, buffer) * buffer.dtype.itemsize for buffer in kernel.reads()}
     written = kernel.store.buffer.count if isinstance(kernel.routine, Procedure) else sizes.product(kernel.store.shape)
-    links = kernel.routine.links if isinstance(kernel.routine, Chain) else [kernel]
-    types = {expr.dtype.name for expr in scalars.walk(kernel.store.value)}
     return {
         "kind": kernel.kind,
         "nodes": list(kernel.nodes),
-        "precision": "int8"
-        if any(x.kind.startswith("integer") for x in links)
-        else "int16"
-        if isinstance(kernel.routine, Attention) and kernel.routine.operands == "halves"
-        else "fp32"
-        if "float32" in types
-        else kernel.store.buffer.dtype.name,
+        "precision": _precision(kernel),
         "operations": formula(_operations(kernel)),
         "weight_bytes": formula(sum(size for buffer, size in read.items() if buffer.data is not None)),
         "activation_bytes": formula(
@@ -44,6 +36,16 @@ def describe(kernel: Kernel, dimensions: Sequence[Atom]) -> dict[str, Any]:
             + written * kernel.store.buffer.dtype.itemsize
         ),
     }
+
+
+def _precision(kernel: Kernel) -> str:
+    """Of its multiplications."""
+    routine = kernel.routine
+    if kernel.kind == "integer winograd" or (isinstance(routine, Attention) and routine.operands == "halves"):
+        return "int16"
+    if any(link.kind.startswith("integer") for link in (routine.links if isinstance(routine, Chain) else [kernel])):
+        return "int8"
+    return "fp32" if any(x.dtype == F32 for x in scalars.walk(kernel.store.value)) else kernel.store.buffer.dtype.name
 
 
 def _operations(kernel: Kernel) -> Dim:
@@ -58,7 +60,8 @@ def _operations(kernel: Kernel) -> Dim:
         case Chain(links):
             return sum(map(_operations, links))
         case Patches(rows, method="winograd"):
-            return 2 * extent(rows.counters[1]) * rows.taps * rows.length * kernel.store.shape[2]
+            channels = rows.length * (1 if rows.buffer.dtype == F32 else 2)
+            return 2 * extent(rows.counters[1]) * rows.taps * channels * kernel.store.shape[2]
         case Patches(window=(lines, window)):
             return 2 * sizes.product(kernel.store.shape) * lines * window
         case Attention(queries, _, values, scores):

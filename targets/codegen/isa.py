@@ -23,8 +23,18 @@ class Isa:
     shallow_depth: int = 200  # in words: see `Product.is_shallow`. It gives MobileNetV2 9% in floats and 20% in bytes
 
     @property
+    def unrolled_steps(self) -> int:
+        """Of the microkernel. Four give Skylake 3% with AVX-512 and 12% with AVX2, and cost V8 8%."""
+        return 4 if self.architecture == "x86_64" else 1
+
+    @property
     def tile_columns(self) -> int:
         return self.tile_vectors * self.lanes
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether c/dot.h has `dot_halves` for it."""
+        return self.dot in ("vnni", "pairs", "halves")
 
 
 def requirements(isa: Isa) -> dict[str, Any]:

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ilc.passes import bodies, class_names, function_bodies, run_time_sizes, static_branches, tied_embeddings
+from ilc.passes import (
+    bodies,
+    class_names,
+    function_bodies,
+    packed_heads,
+    run_time_sizes,
+    static_branches,
+    tied_embeddings,
+)
 from ilc.passes import pipeline as portable
 from ilc.passes.decoder import rotary, sequence
 from ilc.passes.decoder.positions import limit_to_steady_prompts
@@ -54,6 +62,7 @@ def _prepare_body(body: Graph) -> None:
 
 
 _LOWERABLE = Pass("respelling", _make_lowerable)
+_PACKED_HEADS = Pass("packed-heads", packed_heads.run)
 PASSES: tuple[Pass, ...] = (
     portable.DEAD_CODE,
     Pass("quantized-operators", imported.run),
@@ -62,6 +71,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("bodies", partial(bodies.run, prepare=_prepare_body)),
     _LOWERABLE,
     *portable.PASSES[2:],
+    _PACKED_HEADS,
     _LOWERABLE,
 )
 TIED_EMBEDDINGS = Pass("tied-embeddings", tied_embeddings.run)
@@ -70,7 +80,11 @@ DECODER_PASSES = (
     portable.DEAD_CODE,
     Pass("steady-prompts", limit_to_steady_prompts),
     Pass("attention-bodies", partial(function_bodies.run, is_lacking=lambda node: node.kind == "Attention")),
-    *(each for each in PASSES if each not in (portable.DEAD_CODE, portable.NAN_GUARDS, portable.ATTENTION)),
+    *(
+        each
+        for each in PASSES
+        if each not in (portable.DEAD_CODE, portable.NAN_GUARDS, portable.ATTENTION, _PACKED_HEADS)
+    ),
     Pass("rotary", rotary.run),
     Pass("cache", sequence.run),
     TIED_EMBEDDINGS,
@@ -111,4 +125,4 @@ def generate(graph: Graph, isa: Isa, choices: Choices | None = None, isolate: bo
         "arena_at": typical,
         "default_shapes": {name: list(value.shape) for name, value in graph.defaults.items()},
     }
-    return Generated(program_text(program, layout, isa), layout.weights, details)
+    return Generated(program_text(program, layout, isa, given), layout.weights, details)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from ilc import tuning
 from ilc.targets import cpu
 from ilc.targets.codegen import chains, pipeline
 from ilc.targets.codegen.choices import Choices
-from tests.building import RUNNABLE_ISAS, assert_same, check, compiled, f32, reference, resized_feeds
+from tests.building import RUNNABLE_ISAS, assert_same, check, compiled, f32, i64, reference, resized_feeds
 from tests.targets.test_exports import run_export, sanitized  # noqa: F401
 
 each_isa = pytest.mark.parametrize("isa", RUNNABLE_ISAS)
@@ -66,6 +67,16 @@ def test_depthwise(g, isa):
     for n, h, w in ((0, 3, 3), (1, 2, 2), (2, 11, 30)):
         feeds = {name: g.rand(n, len(x[0]), h, w) for name, x in g.feeds.items()}
         assert_same(model.run(feeds), reference(g.model(), feeds))
+
+
+@each_isa
+def test_planes_are_interleaved(g, isa):
+    for channels, dtype in ((2, np.int64), (3, np.uint8), (3, np.float32), (4, np.float32)):
+        x = g.given(g.rng.integers(99, size=(2, channels, 3, 5)).astype(dtype), ["n", channels, "h", "w"])
+        g.output(y := g.Transpose(x, perm=[0, 2, 3, 1]), g.Pad(y, i64([0, 0, 1, 0, 0, 0, 2, 4 - channels])))
+    trials = (resized_feeds(g, n=n, h=h, w=w) for n, h, w in ((1, 1, 1), (2, 3, 37), (1, 2, 5000)))
+    check(g, *trials, cpu=isa, dump="dump")
+    assert Path("dump/program.c").read_text().count("interleave_") >= 4
 
 
 def bottlenecks(g):

@@ -6,7 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto as T
 from onnx.reference import ReferenceEvaluator
 
+from ilc.targets.codegen.choices import Choices
 from tests.building import RUNNABLE_ISAS, assert_same, check, compiled, f32, reference, resized_feeds
+from tests.targets.test_exports import run_export, sanitized  # noqa: F401
 
 each_isa = pytest.mark.parametrize("isa", RUNNABLE_ISAS)
 
@@ -98,6 +100,35 @@ def test_convolutions_are_exact(g, isa):
         )
     g.output(*wanted)
     assert_same(compiled(g, cpu=isa).run(g.feeds), wanted)
+
+
+@pytest.mark.parametrize("isa", [isa for isa in RUNNABLE_ISAS if isa != "portable"])
+def test_winograd_on_bytes_is_exact(g, isa, monkeypatch):
+    monkeypatch.setattr(Choices, "winograd", lambda *_: 4)
+    g.given(extreme(g, np.uint8, 1, 130, 4, 4), ["n", 130, "h", "w"])
+    filters = [extreme(g, np.int8, 70, 130, 3, 3)]
+    # The largest sums that it can tell, and then one more, which is left to a plain product.
+    for total in (2**25 // 255, 2**25 // 255 + 1):
+        w = np.diff(np.minimum(np.arange(130 * 9 + 1) * 127, total)).astype(np.int8).reshape(1, 130, 3, 3)
+        filters.append(np.concatenate([w, -w] * 35))
+    g.output(*(g.ConvInteger("x0", w, np.uint8(201), pads=[1] * 4) for w in filters))
+    model = compiled(g, cpu=isa)
+    routines = [each["kind"] for each in model.manifest["details"]["kernels"] if each["kind"] != "loops"]
+    assert routines == ["integer winograd", "integer winograd", "integer product"]
+    images = [extreme(g, np.uint8, n, 130, h, w) for n, h, w in ((1, 1, 1), (3, 5, 7), (1, 30, 21))]
+    for x in (*images, np.full((1, 130, 6, 6), 255, np.uint8)):
+        wanted = (convolve(x.astype(np.int32) - 201, w.astype(np.int32), 1, 1, 1) for w in filters)
+        assert_same(model.run({"x0": x}), dict(zip(g.outputs, wanted, strict=True)))
+
+
+def test_winograd_on_bytes_is_chosen_by_size_and_stays_inside_its_buffers(g, sanitized):  # noqa: F811
+    for side in (30, 7):
+        x = g.given(extreme(g, np.uint8, 1, 126, side, side))
+        g.output(g.ConvInteger(x, extreme(g, np.int8, 131, 126, 3, 3) // 2, np.uint8(3), pads=[1] * 4))
+    model = sanitized(g, cpu="avx2" if "avx2" in RUNNABLE_ISAS else pytest.skip("needs AVX2"))
+    assert {"integer winograd", "integer product"} <= kinds(model)
+    wanted = compiled(g, direct=True).run(g.feeds)
+    assert_same(run_export(["./checked"], model.manifest, g.feeds, wanted), wanted)
 
 
 def test_quantize_and_dequantize(g):

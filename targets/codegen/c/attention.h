@@ -28,15 +28,30 @@ static i64 attention_scratch(i64 keys, i64 depth, i64 width) {
   return floats * sizeof(f32) + keys * sizeof(f32 *);
 }
 
+/* Lane by lane in C, clang takes the whole transposition for 256 moves of one float. */
+#define ZIP_2(i) i, LANES + i
+#define ZIP_4(i) ZIP_2(i), ZIP_2(i + 1)
+#define ZIP_8(i) ZIP_4(i), ZIP_4(i + 2)
+#define ZIP_16(i) ZIP_8(i), ZIP_8(i + 4)
+#define ZIP_OF(lanes, i) ZIP_##lanes(i)
+#define ZIP(a, b, lanes, first) __builtin_shufflevector(a, b, ZIP_OF(lanes, first))
+
 /* By interleaving the first half of the vectors with the second, once for each bit of a lane's number. */
 INLINE void transpose(f32v square[LANES]) {
   UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
     f32v next[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++)
-      UNROLLED for (int lane = 0; lane < LANES; lane++)
-        next[i][lane] = square[i / 2 + lane % 2 * LANES / 2][i % 2 * LANES / 2 + lane / 2];
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = ZIP(square[i], square[i + LANES / 2], LANES, 0);
+      next[2 * i + 1] = ZIP(square[i], square[i + LANES / 2], LANES, LANES / 2);
+    }
     UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
   }
+}
+
+/* A head's rows lie too far apart for the processor to fetch them ahead by itself. */
+INLINE void fetch_rows(const f32 *const *rows, i64 count, i64 length) {
+  for (i64 at = 0; at < length; at += 64 / sizeof(f32))
+    for (i64 row = 0; row < count; row++) __builtin_prefetch(rows[row] + at, 0, 2);
 }
 
 /* The keys become the columns of panels. */
@@ -81,7 +96,7 @@ INLINE void multiply_rows(const f32 *const *rows, int count, i64 depth, const f3
   for (i64 first = 0; first < columns; first += TILE_COLUMNS) {
     t.panel = panels + first * t.depth;
     t.sums = sums + first;
-    (scales ? multiply_halves : multiply_floats)(count, ceil_div(min(TILE_COLUMNS, columns - first), LANES), &t);
+    (scales ? multiply_scaled_halves : multiply_floats)(count, ceil_div(min(TILE_COLUMNS, columns - first), LANES), &t);
   }
 }
 
@@ -133,9 +148,11 @@ INLINE void attention_tasks(const int halves, const attention *a, i64 begin, i64
     const i64 past = min(first + a->block_rows, a->queries);
     if (task == begin || first == 0) {
       a->locate_keys(a->job, batch, 0, a->keys, located);
+      fetch_rows(located, a->keys, a->depth);
       if (halves) key_factor = factor_for(located, a->keys, a->depth, limit);
       pack_keys(halves, a, located, key_factor, keys);
       a->locate_values(a->job, batch, 0, a->keys, located);
+      fetch_rows(located, a->keys, a->width);
       if (halves) value_factor = factor_for(located, a->keys, a->width, LARGEST_VALUE);
       pack_values(halves, a, located, value_factor, values);
     }

@@ -8,6 +8,9 @@
 typedef char bytev __attribute__((vector_size(4 * LANES)));
 typedef i16 halfv __attribute__((vector_size(4 * LANES)));
 typedef u16 unsigned_halfv __attribute__((vector_size(4 * LANES)));
+/* The bytes that widen to a vector of halves. */
+typedef i8 narrow_weights __attribute__((vector_size(2 * LANES), aligned(1)));
+typedef u8 narrow_codes __attribute__((vector_size(2 * LANES), aligned(1)));
 
 /* `dot_halves` does the same for two signed 16-bit numbers on each side, where one instruction can. */
 
@@ -65,8 +68,6 @@ INLINE i32v dot_any(i32v sum, i32v x, i32v w) {
 
 /* i32x4.dot_i16x8_s takes two 16-bit numbers in each lane, so `x` has been widened, and weights are as they are loaded.
  * Splitting the bytes in the loop needs more registers than V8 has. */
-typedef i8 narrow_weights __attribute__((vector_size(2 * LANES), aligned(1)));
-typedef u8 narrow_codes __attribute__((vector_size(2 * LANES), aligned(1)));
 #define WIDENING 2
 
 INLINE i32v dot_any(i32v sum, i32v x, i32v w) {

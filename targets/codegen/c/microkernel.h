@@ -14,17 +14,17 @@ typedef struct {
   int resume;        /* add to the sums, in place of starting from zero */
   const char *ahead; /* weights that are wanted soon, fetched `ahead_step` bytes for each step of the depth */
   i64 ahead_step;
-  const f32 *scales; /* by row, which make floats of the sums of halves */
+  const f32 *scales; /* by row, which make floats of the sums of SCALED_HALVES */
 } tile_product;
 
 typedef void microkernel(int rows, int vectors, const tile_product *);
-/* What words hold. For bytes, the sums are int32. */
-typedef enum { FLOATS, HALVES, BYTES, ANY_BYTES, SMALL_BYTES } contents;
+/* What words hold. From HALVES on, the sums are int32. */
+typedef enum { FLOATS, SCALED_HALVES, HALVES, BYTES, ANY_BYTES, SMALL_BYTES } contents;
 
 INLINE f32v accumulate(const contents kind, f32v sum, const word *x, f32v weights) {
   if (kind == FLOATS) return sum + *x * weights;
   const i32v bytes = AS(i32, *x), w = AS(i32v, weights);
-  if (kind == HALVES) return AS(f32v, dot_halves(AS(i32v, sum), bytes, w));
+  if (kind <= HALVES) return AS(f32v, dot_halves(AS(i32v, sum), bytes, w));
   return AS(f32v, kind == BYTES ? dot(AS(i32v, sum), bytes, w) : dot_any(AS(i32v, sum), bytes, w));
 }
 
@@ -40,11 +40,14 @@ INLINE f32v load_weights(const contents kind, const word *p) {
 #endif
 
 #if DOT_OF_TWO_WORDS
-/* With two words of weights in registers, there is room for the sums of only half a tile. */
+/* With two words of weights in registers, there is room for the sums of only half a tile. AVX-512 has the loads to
+ * spare for reading them again in each row, which gives MiniLM 7%. */
+#define REREADS (LANES == 16)
+#define ROWS_TOGETHER (REREADS ? TILE_ROWS : 3)
 INLINE void multiply_small_bytes_of(const int first, const int rows, const int vectors, const tile_product *p) {
   i32v sums[TILE_ROWS][TILE_VECTORS] = {0};
   i32 *const out = (i32 *)p->sums + first * p->sums_stride;
-  const i64 stride = p->sums_stride, depth = p->depth, ahead_step = p->ahead_step;
+  const i64 stride = p->sums_stride, depth = p->depth, ahead_step = p->ahead_step << REREADS;
   const i32 *panel = (const i32 *)p->panel;
   const char *ahead = p->ahead + (first ? p->taps * depth / 2 * ahead_step : 0);
   if (p->resume)
@@ -55,7 +58,9 @@ INLINE void multiply_small_bytes_of(const int first, const int rows, const int v
     UNROLLED for (int r = 0; r < rows; r++) run[r] = p->rows[(first + r) * p->row_stride + tap] + p->skip;
     for (i64 k = 0; k < depth; k += 2, panel += 2 * vectors * LANES, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
+      if (REREADS) __builtin_prefetch(ahead + 64, 0, 2);
       UNROLLED for (int r = 0; r < rows; r++) {
+        if (REREADS) __asm__ volatile("" : "+r"(panel)); /* or clang would keep them */
         const i32v x[2] = {AS(i32, run[r][k]), AS(i32, run[r][k + 1])};
         UNROLLED for (int v = 0; v < vectors; v++)
           sums[r][v] = dot_two(sums[r][v], x, load_i32(panel + v * LANES, LANES), load_i32(panel + (vectors + v) * LANES, LANES));
@@ -67,11 +72,22 @@ INLINE void multiply_small_bytes_of(const int first, const int rows, const int v
 }
 #endif
 
+INLINE void multiply_step(const contents kind, const int rows, const int vectors, const word *const run[], __SIZE_TYPE__ k,
+                          const word *panel, f32v sums[][TILE_VECTORS], i32v of_zeros[]) {
+  f32v weights[TILE_VECTORS];
+  UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load_weights(kind, panel + v * LANES / steps_per_word(kind));
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = accumulate(kind, sums[r][v], run[r] + k, weights[v]);
+#if DOT_OF_ZEROS_COUNTS
+  if (kind != FLOATS) UNROLLED for (int v = 0; v < vectors; v++) of_zeros[v] = dot(of_zeros[v], 0, AS(i32v, weights[v]));
+#endif
+}
+
 INLINE void multiply_tile_of(const contents kind, const int rows, const int vectors, const int prefetches, const tile_product *p) {
 #if DOT_OF_TWO_WORDS
   if (kind == SMALL_BYTES) {
-    multiply_small_bytes_of(0, min(rows, 3), vectors, p);
-    if (rows > 3) multiply_small_bytes_of(3, rows - 3, vectors, p);
+    multiply_small_bytes_of(0, min(rows, ROWS_TOGETHER), vectors, p);
+    if (rows > ROWS_TOGETHER) multiply_small_bytes_of(ROWS_TOGETHER, rows - ROWS_TOGETHER, vectors, p);
     return;
   }
 #endif
@@ -93,30 +109,31 @@ INLINE void multiply_tile_of(const contents kind, const int rows, const int vect
   for (i64 tap = 0; tap < p->taps; tap++) {
     const word *run[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) run[r] = p->rows[r * p->row_stride + tap] + p->skip * steps;
-    _Pragma("clang loop unroll(disable)") for (__SIZE_TYPE__ k = 0; k < depth; k++) {
-      f32v weights[TILE_VECTORS];
-      UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load_weights(kind, panel + v * width);
+    __SIZE_TYPE__ k = 0;
+    /* Where many tiles share the fetching, a full one takes several steps for each turn of its loop. */
+    if (UNROLLED_STEPS > 1 && prefetches && rows == TILE_ROWS && vectors == TILE_VECTORS && ahead_step <= 32)
+      for (; k < depth / UNROLLED_STEPS * UNROLLED_STEPS; k += UNROLLED_STEPS, ahead += UNROLLED_STEPS * ahead_step)
+        UNROLLED for (int i = 0; i < UNROLLED_STEPS; i++, panel += vectors * width) {
+          if (i % 2 == 0) __builtin_prefetch(ahead + 32 * i, 0, 2);
+          multiply_step(kind, rows, vectors, run, k + i, panel, sums, of_zeros);
+        }
+    for (; k < depth; k++, panel += vectors * width, ahead += ahead_step) {
       if (prefetches) __builtin_prefetch(ahead, 0, 2);
       if (prefetches && vectors * sizeof(f32v) > 128) __builtin_prefetch(ahead + 64, 0, 2);
-      UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = accumulate(kind, sums[r][v], run[r] + k, weights[v]);
-#if DOT_OF_ZEROS_COUNTS
-      if (kind != FLOATS) UNROLLED for (int v = 0; v < vectors; v++) of_zeros[v] = dot(of_zeros[v], 0, AS(i32v, weights[v]));
-#endif
-      panel += vectors * width;
-      ahead += ahead_step;
+      multiply_step(kind, rows, vectors, run, k, panel, sums, of_zeros);
     }
   }
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++) {
       const i32v whole = AS(i32v, sums[r][v]) - of_zeros[v];
-      store_f32(out + r * stride + v * LANES, kind == HALVES ? CONVERT(whole, f32v) * scales[r] : AS(f32v, whole), LANES);
+      store_f32(out + r * stride + v * LANES, kind == SCALED_HALVES ? CONVERT(whole, f32v) * scales[r] : AS(f32v, whole), LANES);
     }
 }
 
-/* One copy for each size of tile, so that edges cost only what they compute. */
+/* One copy for each size of tile, so that edges cost only what they compute. TILE_WIDTHS has a bit for each number of
+ * vectors that the program can ask for. */
 #define TILE_CASE(r, v) \
-  if (r <= TILE_ROWS && v <= TILE_VECTORS && rows == r && vectors == v) return multiply_tile_of(kind, r, v, 1, p);
+  if (r <= TILE_ROWS && TILE_WIDTHS >> v & 1 && rows == r && vectors == v) return multiply_tile_of(kind, r, v, 1, p);
 #define TILE_CASES(r) TILE_CASE(r, 4) TILE_CASE(r, 3) TILE_CASE(r, 2) TILE_CASE(r, 1)
 _Static_assert(TILE_ROWS <= 6 && TILE_VECTORS <= 4, "a larger tile needs more cases");
 
@@ -124,8 +141,10 @@ _Static_assert(TILE_ROWS <= 6 && TILE_VECTORS <= 4, "a larger tile needs more ca
   static __attribute__((noinline)) void name(int rows, int vectors, const tile_product *p) { \
     const contents kind = of;                                                                \
     TILE_CASES(6) TILE_CASES(5) TILE_CASES(4) TILE_CASES(3) TILE_CASES(2) TILE_CASES(1)      \
+    __builtin_trap();                                                                        \
   }
 MICROKERNEL(multiply_floats, FLOATS)
+MICROKERNEL(multiply_scaled_halves, SCALED_HALVES)
 MICROKERNEL(multiply_halves, HALVES)
 MICROKERNEL(multiply_bytes, BYTES)
 MICROKERNEL(multiply_any_bytes, ANY_BYTES)

@@ -10,6 +10,7 @@ typedef struct patches {
   void (*compute)(const struct patches *, i64 first, i64 count, i64 column, i64 end, void *scratch);
   i64 pixels, height, width, channels, columns; /* of the output, but for the input's channels */
   i64 rows, across, taps;                       /* of a rectangle */
+  i64 of_bytes;
   i64 count, block, groups;                     /* a task has `block` of the rectangles, and one group of columns */
 } patches;
 

@@ -93,6 +93,15 @@ INLINE b8v first_lanes(int lanes) { return lane_numbers() < lanes; }
     UNROLLED for (int lane = 0; lane < LANES; lane++) if (lane < lanes) x[lane] = p[lane * stride]; \
     return x;                                                                                      \
   }                                                                                                \
+  /* Lane i of part n goes to p[i * stride + n]. */                                                \
+  INLINE void interleave_##t(t *p, const t##v *parts, int count, int stride, int lanes) {          \
+    UNROLLED for (int first = 0; first < stride * LANES; first += LANES) {                         \
+      const b8v at = first + lane_numbers();                                                       \
+      t##v x;                                                                                      \
+      UNROLLED for (int i = 0; i < LANES; i++) x[i] = parts[(first + i) % stride % count][(first + i) / stride]; \
+      __builtin_masked_store(CONVERT((at % stride < count) & (at < lanes * stride), bits), x, p + first); \
+    }                                                                                              \
+  }                                                                                                \
   INLINE t##v select_##t(b8v test, t##v a, t##v b) { return CONVERT(test, signed_t##v) ? a : b; }  \
   INLINE t##v add_##t(t##v a, t##v b) { return a + b; }                                            \
   INLINE t##v multiply_##t(t##v a, t##v b) { return a * b; }                                       \

@@ -69,7 +69,7 @@ def _attention(
     scores = Store(counters, TILE, tile_offset(query, key), score)
     routine = Attention(rows(q, 1), rows(k, heads // key_heads), rows(v, heads // key_heads), scores)
     # A shallow head would not repay its conversion.
-    if b.node.may_round and b.isa.dot in ("vnni", "pairs", "halves") and sizes.at_most(2 * b.isa.lanes, depth):
+    if b.node.may_round and b.isa.multiplies_halves and sizes.at_most(2 * b.isa.lanes, depth):
         routine = replace(routine, operands="halves")
     # Heads side by side, as the projection that follows wants them.
     result = b.empty(F32, b.shape, [0, 2, 1, 3])

@@ -21,6 +21,10 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # In multiply-adds: moving one value into or out of the domain, and starting and ending one sum.
 _TRANSFORM_COST, _SUM_COST = 10, 4
 _WORTHWHILE = 0.8
+# For bytes, fitted on a Skylake core to layers of 7 to 56 pixels a side: the same moves, and a filter's, once a block.
+_WHOLE_TRANSFORM_COST, _FILTER_COST, _BLOCK = 20, 10, 24
+_DOT_INSTRUCTIONS = {"vnni": (1, 1), "pairs": (2, 2.5), "halves": (2, 4)}  # for a word of halves, and one of bytes
+_LARGEST_WHOLE_SUM = 2**25  # see c/whole_domain.h
 _FEWEST_CHANNELS, _FEW_VALUES = 16, 32
 _STRIPS, _WIDEST_WINDOW = (8, 7, 6, 5, 4), 7
 
@@ -82,13 +86,41 @@ def depthwise(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Ex
 
 def winograd(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Expr) -> View | None:
     fits = [(each.kernel, each.stride, each.dilation) for each in windows] == [(3, 1, 1)] * 2
-    if not fits or x.dtype != F32 or w.constant is None or min(w.constant.shape[:2]) < _FEWEST_CHANNELS:
+    if not fits or x.dtype not in (F32, U8) or w.constant is None or min(w.constant.shape[:2]) < _FEWEST_CHANNELS:
         return None
+    if x.dtype == U8:
+        return _winograd_of_bytes(b, x, w.constant, windows, blank)
     side = b.choices.winograd(b.node.name, _best_side(b, *w.constant.shape[:2]))
     if not side or not np.isfinite(w.constant).all() or _is_designed(w.constant):
         return None
     packed = pack_panels(b, b.constant(_transformed(w.constant, side)))
     return _added(b, Patches(_rows(b, x, windows, (side, side), blank), packed, "winograd", b.shape[2:], (side, side)))
+
+
+def _winograd_of_bytes(b: Builder, x: View, weights: Array, windows: Sequence[Window], blank: Expr) -> View | None:
+    features, channels = weights.shape[:2]
+    if not b.isa.multiplies_halves or channels % 2 or channels < 2 * b.isa.lanes:
+        return None
+    one_sided = max(np.maximum(sign * weights.astype(np.int16), 0).sum((1, 2, 3)).max() for sign in (1, -1))
+    side = b.choices.winograd(b.node.name, _best_side_for_bytes(b, features, channels))
+    if side != 4 or 255 * one_sided >= _LARGEST_WHOLE_SUM:
+        return None
+    pairs = np.ascontiguousarray(weights.reshape(features, channels // 2, 2, 9).transpose(1, 3, 0, 2))
+    packed = pack_panels(b, b.constant(pairs.view(np.int16).reshape(1, -1, features)))
+    rows = replace(_rows(b, x, windows, (4, 4), blank), length=channels // 2)
+    return _added(b, Patches(rows, packed, "winograd", b.shape[2:], (4, 4)))
+
+
+def _rectangles(b: Builder, side: int) -> int:
+    return b.estimate(b.shape[0], otherwise=1) * math.prod(-(-b.estimate(length) // side) for length in b.shape[2:])
+
+
+def _best_side_for_bytes(b: Builder, features: int, channels: int) -> int:
+    """4, or 0 for a plain product. Costs are in instructions, for a vector of features and two channels."""
+    for_halves, for_bytes = _DOT_INSTRUCTIONS[b.isa.dot]
+    count, transforms = _rectangles(b, 4), _WHOLE_TRANSFORM_COST * (1 / channels + 1 / features)
+    cost = 36 * (count * (for_halves + transforms) + max(1, count / _BLOCK) * _FILTER_COST)
+    return 4 if cost < _WORTHWHILE * 9 * _rectangles(b, 1) * for_bytes / 2 else 0
 
 
 def _is_designed(weights: Array) -> bool:
@@ -98,10 +130,9 @@ def _is_designed(weights: Array) -> bool:
 
 def _best_side(b: Builder, features: int, channels: int) -> int:
     """0 for a plain product. Larger rectangles save more arithmetic, but have more weights and more overhang."""
-    images, *plane = b.estimate(b.shape[0], otherwise=1), *map(b.estimate, b.shape[2:])
 
     def cost(side: int, taps: int, transforms: int) -> float:
-        count = images * math.prod(-(-length // side) for length in plane)
+        count = _rectangles(b, side)
         return float(taps * ((channels + _SUM_COST) * features * max(count, b.isa.weight_cost) + count * transforms))
 
     costs = {side: cost(side, (side + 2) ** 2, _TRANSFORM_COST * (channels + features)) for side in _POINTS}
