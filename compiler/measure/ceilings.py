@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ilc.runtime import artifact, machine
-from ilc.targets.codegen.isa import ISAS, requirements
+from ilc.targets.codegen.isa import ISAS, Isa, requirements
 from ilc.targets.codegen.toolchain import compile_c
 
 _SOURCE = Path(__file__).with_name("c") / "ceilings.c"
@@ -30,15 +30,16 @@ class Ceilings:
         return float(np.exp(np.interp(np.log(max(footprint, 1)), sizes, rates)))
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    isa = next(isa for isa in ISAS.values() if not machine.shortfall(requirements(isa)))
+def compile_probes(isa: Isa, triple: str, *flags: str) -> bytes:
     settings = f"#define LANES {isa.lanes}\n#define DOT_BY_{isa.dot.upper()} 1\n"
+    return compile_c(settings, _SOURCE, triple, isa, flags, "ceilings")
+
+
+@cache
+def _library(isa: Isa) -> ctypes.CDLL:
     triple = f"{machine.host()['architecture']}-linux-gnu"
     with tempfile.TemporaryDirectory(prefix="ilc-") as folder:
-        (path := Path(folder, "ceilings.so")).write_bytes(
-            compile_c(settings, _SOURCE, triple, isa, ["-shared"], path.name)
-        )
+        (path := Path(folder, "ceilings.so")).write_bytes(compile_probes(isa, triple, "-shared"))
         return ctypes.CDLL(str(path))
 
 
@@ -47,12 +48,13 @@ def measure_ceilings(threads: int) -> Ceilings | None:
     if machine.host()["os"] != "linux":
         return None
     threads = min(threads, machine.usable_cores())
+    isa = next(isa for isa in ISAS.values() if not machine.shortfall(requirements(isa)))
     memory = artifact.aligned_bytes(_FOOTPRINTS[-1])
     memory[:] = 0  # untouched pages would all be one page
     with ThreadPoolExecutor(threads) as pool:
 
         def best_rate(name: str, footprint: int) -> float:
-            function, part = getattr(_library(), name), max(footprint // threads // 4096, 1) * 4096
+            function, part = getattr(_library(isa), name), max(footprint // threads // 4096, 1) * 4096
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
             return _best_rate(
                 lambda rounds: sum(
@@ -61,8 +63,9 @@ def measure_ceilings(threads: int) -> Ceilings | None:
             )
 
         floats, integers = best_rate("multiply_floats", 0), best_rate("multiply_bytes", 0)
+        halves = best_rate("multiply_halves", 0) if isa.multiplies_halves else floats
         return Ceilings(
-            {"fp32": floats, "int16": max(2 * floats, integers / 2), "int8": integers},
+            {"fp32": floats, "int16": halves, "int8": integers},
             {footprint: best_rate("read_memory", footprint) for footprint in _FOOTPRINTS},
         )
 

@@ -54,9 +54,9 @@ def take_turn(run: Callable[[Any], object], feeds: object, seconds: float = TURN
     return time_calls(run, feeds, seconds, least)
 
 
-def race(runs: Sequence[Callable[[Any], object]], feeds: object, rounds: int) -> list[list[float]]:
+def race(runs: Sequence[Callable[[Any], object]], feeds: object, rounds: int, least: int = 3) -> list[list[float]]:
     """Each contender's median seconds for a call, by round."""
-    turns = alternate([partial(take_turn, run, feeds) for run in runs], rounds)
+    turns = alternate([partial(take_turn, run, feeds, least=least) for run in runs], rounds)
     return [[float(np.median(times)) for times in each] for each in turns]
 
 

@@ -87,7 +87,7 @@ def latency(model: Entry, options: argparse.Namespace) -> Rows:
         ours = ilc.load(path, threads)
         peers: list[Run] = [open_onnx_runtime(each, threads) for each in for_ort]
         peers += [open_openvino(each, threads, feeds) for each in for_openvino]
-        own, *theirs = race([ours.run, *peers], feeds, options.rounds)
+        own, *theirs = race([ours.run, *peers], feeds, options.rounds, least=3 if options.batch == 1 else 1)
         best = [min(side, key=median, default=None) for side in (theirs[: len(for_ort)], theirs[len(for_ort) :])]
         yield [
             *(model.name + f", {length} tokens" * bool(length), "INT8" if data else "FP32", threads),

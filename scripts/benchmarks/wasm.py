@@ -15,8 +15,12 @@ from typing import Any
 import numpy as np
 
 import ilc
+from ilc.measure.ceilings import compile_probes
+from ilc.measure.kernels import from_manifest
 from ilc.measure.timing import alternate
 from ilc.runtime import artifact
+from ilc.runtime.signature import dimension_values, read_signature
+from ilc.targets.codegen.isa import SIMD128
 from scripts.benchmarks.contenders import make_feeds, model_path, open_onnx_runtime, worst_error
 from scripts.benchmarks.peer_int8 import peer_models
 from scripts.benchmarks.tables import comparison, print_heading, print_row
@@ -30,7 +34,7 @@ def node(*arguments: object) -> Any:
 
 
 def export(name: str, target: str, folder: Path, **options: Any) -> Path:
-    archive = artifact.read(ilc.compile(model_path(name), target, folder / "model.ilc", **options).path)
+    archive = artifact.read(ilc.compile(model_path(name), target, folder / f"{name}.{target}.ilc", **options).path)
     (exported := folder / f"{name}.{target}").mkdir()
     for file, data in archive.entries.items():
         data.tofile(exported / file)
@@ -42,6 +46,16 @@ def save_feeds(name: str, folder: Path, length: int) -> Path:
     listed = [{"name": key, "type": x.dtype.name, "dims": x.shape, "values": x.ravel().tolist()} for key, x in feeds]
     (path := folder / f"{name}.json").write_text(json.dumps(listed))
     return path
+
+
+def share_of_ceiling(exported: Path, length: int, found: dict[str, Any]) -> str:
+    """Of our call, that its arithmetic would need at the best rate of any round."""
+    manifest = artifact.read_manifest(exported.with_name(f"{exported.name}.ilc"))
+    feeds = make_feeds(exported.stem, 1, length)
+    sizes = dimension_values(signature := read_signature(manifest), {name: x.shape for name, x in feeds.items()})
+    dimensions = [sizes[name] for name in signature.dimensions]
+    operations = sum(from_manifest(each, 0, 1, dimensions).operations or 0 for each in manifest["details"]["kernels"])
+    return f"{operations / max(found['ceilings']) / np.median(found['times'][0]):.0%}"
 
 
 def contests(name: str, exported: Path, options: argparse.Namespace) -> Iterator[tuple[str, Path, Path]]:
@@ -67,13 +81,16 @@ def main() -> None:
         models = {
             name: (export(name, "wasm", folder), save_feeds(name, folder, options.length)) for name in options.models
         }
-        print_heading("Model", "Precision", "ilc (ms)", "onnxruntime-web (ms)", "Speed", "Our error")
+        print_heading("Model", "Precision", "ilc (ms)", "onnxruntime-web (ms)", "Speed", "Ceiling", "Our error")
+        flags = ("-Wl,--no-entry", "-Wl,--export=multiply_floats")
+        (probes := folder / "probes.wasm").write_bytes(compile_probes(SIMD128, "wasm32-freestanding", *flags))
         for name, (exported, feeds) in models.items():
             exact = [y.ravel() for y in open_onnx_runtime(model_path(name), 1)(make_feeds(name, 1, options.length))]
             for precision, ours, peer in contests(name, exported, options):
-                found = node("latency", feeds, options.rounds, ours, peer)
+                found = node("latency", feeds, options.rounds, ours, peer, probes)
                 error = worst_error(dict(enumerate(map(np.array, found["outputs"]))), exact)
-                print_row(name, precision, *comparison(*found["times"]), f"{error:.1e}")
+                share = share_of_ceiling(ours, options.length, found) if precision == "FP32" else ""
+                print_row(name, precision, *comparison(*found["times"]), share, f"{error:.1e}")
                 if precision == "FP32" and not error <= 1e-4:
                     sys.exit(f"{name} is wrong")
 

@@ -5,9 +5,16 @@
 
 /* Enough independent sums to fill the pipelines, and few enough to stay in registers. */
 #define SUMS 12
+#if __x86_64__
+#define IN_REGISTER "+v"
+#elif __aarch64__
+#define IN_REGISTER "+w"
+#else
+#define IN_REGISTER "+r"
+#endif
 #pragma GCC visibility push(default)
 
-/* Each returns how many operations it has done. `out` has room for a vector, and keeps the work alive. */
+/* Each returns how many operations it has done. `out` has room for two vectors, and keeps the work alive. */
 i64 multiply_floats(i64 rounds, f32 *out) {
   f32v sums[SUMS];
   const f32v x = load_f32(out, LANES);
@@ -19,16 +26,25 @@ i64 multiply_floats(i64 rounds, f32 *out) {
   return rounds * SUMS * LANES * 2;
 }
 
-i64 multiply_bytes(i64 rounds, i32 *out) {
-  i32v sums[SUMS];
-  const i32v w = load_i32(out, LANES);
+INLINE i64 multiply_integers(const int in_word, i64 rounds, i32 *out) {
+  i32v sums[SUMS], x = load_i32(out, LANES), w = load_i32(out + LANES, LANES);
   UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = i;
   for (i64 round = 0; round < rounds; round++)
-    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = dot(sums[i], sums[(i + SUMS / 2) % SUMS], w);
+    UNROLLED for (int i = 0; i < SUMS; i++) {
+      __asm__ volatile("" : IN_REGISTER(x), IN_REGISTER(w)); /* or clang would multiply them once */
+#if DOT_OF_TWO_WORDS
+      if (in_word == 4) sums[i] = dot_two(sums[i], (i32v[]){x, w}, w, x);
+      else
+#endif
+        sums[i] = in_word == 4 ? dot(dot(sums[i], x, w), w, x) : dot_halves(dot_halves(sums[i], x, w), w, w);
+    }
   UNROLLED for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
   store_i32(out, sums[0], LANES);
-  return rounds * SUMS * LANES * 8;
+  return rounds * SUMS * LANES * 4 * in_word;
 }
+
+i64 multiply_bytes(i64 rounds, i32 *out) { return multiply_integers(4, rounds, out); }
+i64 multiply_halves(i64 rounds, i32 *out) { return multiply_integers(2, rounds, out); }
 
 /* It returns the bytes read. Four streams keep more requests in flight than one. */
 i64 read_memory(i64 rounds, i32 *data, i64 bytes) {

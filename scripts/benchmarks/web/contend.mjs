@@ -1,7 +1,7 @@
 // Times an export of ilc and onnxruntime-web, on one thread each. It prints JSON for scripts/benchmarks/wasm.py.
 //
-//   node contend.mjs latency FEEDS ROUNDS EXPORT MODEL.onnx    seconds per call for each side, in alternating turns
-//   node contend.mjs start FEEDS EXPORT|MODEL.onnx             seconds from before the import to the first result
+//   node contend.mjs latency FEEDS ROUNDS EXPORT MODEL.onnx PROBES    seconds per call for each side, in alternating turns
+//   node contend.mjs start FEEDS EXPORT|MODEL.onnx                    seconds from before the import to the first result
 import { readFileSync } from "node:fs";
 import { pathToFileURL } from "node:url";
 
@@ -39,6 +39,13 @@ async function medianOfTurn(run, seconds) {
   return times.sort((a, b) => a - b)[times.length >> 1];
 }
 
+// Operations a second, in the float32 multiply-adds of compiler/measure/c/ceilings.c.
+async function ceiling(path) {
+  const { exports } = (await WebAssembly.instantiate(readFileSync(path))).instance;
+  const run = () => Number(exports.multiply_floats(100_000n, 0));
+  return run() / (await medianOfTurn(run, TURN_SECONDS));
+}
+
 if (mode === "start") {
   const before = now();
   await (await open(rest[0]))();
@@ -46,9 +53,12 @@ if (mode === "start") {
 } else {
   const runs = [await open(rest[1]), await open(rest[2])];
   const times = [[], []];
+  const ceilings = [];
   for (const run of runs) await medianOfTurn(run, WARM_SECONDS);
-  for (let round = 0; round < Number(rest[0]); round++)
+  for (let round = 0; round < Number(rest[0]); round++) {
+    ceilings.push(await ceiling(rest[3]));
     for (const side of [0, 1]) times[side].push(await medianOfTurn(runs[side], TURN_SECONDS));
+  }
   const outputs = Object.values(await runs[0]()).map(({ data }) => Array.from(data, Number));
-  console.log(JSON.stringify({ times, outputs }));
+  console.log(JSON.stringify({ times, ceilings, outputs }));
 }
