@@ -33,6 +33,8 @@ _STACK_BYTES = 4 * _PAGE
 _RESERVE = 2**24
 _STAMP_BYTES = 8
 _FLAGS = ["-Wl,--no-entry", "-Wl,--export-table", "-Wl,--growable-table", f"-Wl,-z,stack-size={_STACK_BYTES}"]
+# After strength reduction clang no longer knows that an address cannot wrap, so no offset folds into a load.
+_FLAGS += ["-mllvm", "-disable-lsr"]
 _SHARED_FLAGS = ["-DSHARED", "-Wl,--import-memory", "-Wl,--shared-memory", f"-Wl,--max-memory={_MEMORY_LIMIT - _PAGE}"]
 
 

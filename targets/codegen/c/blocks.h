@@ -22,14 +22,48 @@ typedef struct {
 
 INLINE i64 words_in_block(i64 bits) { return (1 + 2 * bits) * LANES; }
 
-INLINE i32v dot_nibbles(i32v sum, i32v packed, i32v first, i32v second) {
-  const i32v halves[2] = {packed & 0x0f0f0f0f, packed >> 4 & 0x0f0f0f0f};
-#if DOT_OF_TWO_WORDS
-  return dot_two(sum, halves, first, second);
+/* How many bytes ahead a lone tile fetches its own panel. Without VNNI, Skylake does not overlap the unpacking with
+ * the wait by itself, and gains 40%. With it, a tile reads without a pause, and Zen 4 does best when left alone. */
+#if DOT_BY_PAIRS
+#define LONE_LEAD 2048
 #else
-  return dot(dot(sum, halves[0], first), halves[1], second);
+#define LONE_LEAD 0
 #endif
+
+#if DOT_BY_PAIRS
+/* A whole block's products with nibbles fit 16 bits: 16 * 15 * 128. So a byte is taken as two nibbles too. */
+INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *codes, i32v sums[][2]) {
+  UNROLLED for (int v = 0; v < 2; v++) {
+    halfv low[BLOCK_TILE_ROWS] = {0}, high[BLOCK_TILE_ROWS] = {0};
+    UNROLLED for (int k = 0; k < bits; k++) {
+      const i32v w = load_i32(codes + (2 * k + v) * LANES, LANES);
+      UNROLLED for (int r = 0; r < rows; r++) {
+        const word *run = x + r * stride + k * 8 / bits;
+        low[r] += dot_pairs(w & 0x0f0f0f0f, AS(i32, run[0]));
+        (bits == 8 ? high : low)[r] += dot_pairs(w >> 4 & 0x0f0f0f0f, AS(i32, run[bits == 4]));
+        __asm__("" : "+v"(low[r])); /* or clang reorders the sums, and spills their terms */
+        if (bits == 8) __asm__("" : "+v"(high[r]));
+      }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+      sums[r][v] = dot_halves(sums[r][v], AS(i32v, low[r]), 0x10001);
+      if (bits == 8) sums[r][v] = dot_halves(sums[r][v], AS(i32v, high[r]), 0x100010);
+    }
+  }
 }
+#else
+INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *codes, i32v sums[][2]) {
+  UNROLLED for (int k = 0; k < bits; k++)
+    UNROLLED for (int r = 0; r < rows; r++) {
+      const word *run = x + r * stride + k * 8 / bits;
+      UNROLLED for (int v = 0; v < 2; v++) {
+        const i32v w = load_i32(codes + (2 * k + v) * LANES, LANES);
+        sums[r][v] = dot_any(sums[r][v], bits == 8 ? w : w & 0x0f0f0f0f, AS(i32, run[0]));
+        if (bits == 4) sums[r][v] = dot_any(sums[r][v], w >> 4 & 0x0f0f0f0f, AS(i32, run[1]));
+      }
+    }
+}
+#endif
 
 INLINE void multiply_blocks_of(const int bits, const int rows, const block_product *p, i64 row, const i32 *panel,
                                const char *ahead, i64 ahead_step, f32 *out) {
@@ -40,17 +74,11 @@ INLINE void multiply_blocks_of(const int bits, const int rows, const block_produ
   const i32 *starts = p->starts + row * blocks;
   for (i64 block = 0; block < blocks; block++, x += BLOCK / 4, panel += words_in_block(bits), ahead += ahead_step) {
     for (i64 byte = 0; byte < ahead_step; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+    if (LONE_LEAD && !ahead_step)
+      UNROLLED for (int byte = 0; byte < words_in_block(bits) * 4; byte += 64) __builtin_prefetch((char *)panel + LONE_LEAD + byte);
     i32v sums[BLOCK_TILE_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = starts[r * blocks + block];
-    UNROLLED for (int k = 0; k < bits; k++)
-      UNROLLED for (int r = 0; r < rows; r++) {
-        const word *run = x + r * blocks * (BLOCK / 4) + k * 8 / bits;
-        UNROLLED for (int v = 0; v < 2; v++) {
-          const i32v w = load_i32(panel + (1 + 2 * k + v) * LANES, LANES);
-          sums[r][v] = bits == 8 ? dot_any(sums[r][v], w, AS(i32, run[0]))
-                                 : dot_nibbles(sums[r][v], w, AS(i32, run[0]), AS(i32, run[1]));
-        }
-      }
+    sum_block(bits, rows, x, blocks * (BLOCK / 4), panel + LANES, sums);
     const i32v packed = load_i32(panel, LANES);
     const f32v own[2] = {AS(f32v, packed << 16), AS(f32v, packed & ~0xffff)};
     UNROLLED for (int r = 0; r < rows; r++)
@@ -63,8 +91,7 @@ INLINE void multiply_blocks_of(const int bits, const int rows, const block_produ
 #define BLOCK_CASE(r) \
   if (r <= BLOCK_TILE_ROWS && count == r) multiply_blocks_of(bits, r, p, row, panel, ahead, ahead_step, sums);
 
-/* A task is one panel for up to PANEL_ROWS rows. While its tiles use that, together they fetch the next.
- * A lone tile reads without a pause, and there the processor's own fetching is a fifth faster. */
+/* A task is one panel for up to PANEL_ROWS rows. While its tiles use that, together they fetch the next. */
 INLINE void block_tasks(const int bits, const block_product *p, i64 begin, i64 end) {
   const i64 panels = ceil_div(p->columns, PANEL_COLUMNS), words = p->blocks * words_in_block(bits);
   const i64 share = ceil_div(p->rows, ceil_div(p->rows, PANEL_ROWS));

@@ -38,17 +38,14 @@ INLINE i32v dot_any(i32v sum, i32v x, i32v w) {
 INLINE i32v dot_halves(i32v sum, i32v x, i32v w) { return sum + AS(i32v, INSTRUCTION(pmaddwd)(AS(halfv, x), AS(halfv, w))); }
 
 /* pmaddubsw adds two products in 16 bits, and saturates. */
-INLINE i32v dot(i32v sum, i32v x, i32v w) {
-  const halfv pairs = INSTRUCTION(pmaddubsw)(AS(bytev, x), AS(bytev, w));
-  return sum + AS(i32v, INSTRUCTION(pmaddwd)(pairs, (halfv){0} + 1));
-}
+INLINE halfv dot_pairs(i32v x, i32v w) { return INSTRUCTION(pmaddubsw)(AS(bytev, x), AS(bytev, w)); }
+INLINE i32v dot(i32v sum, i32v x, i32v w) { return dot_halves(sum, AS(i32v, dot_pairs(x, w)), 0x10001); }
 
 /* Two words at once, in three multiplications for four. It is exact if, of the four weights in each half of them, the
  * positive ones and the negative ones each sum to at most 128 in size. */
 #define DOT_OF_TWO_WORDS 1
 INLINE i32v dot_two(i32v sum, const i32v x[2], i32v first, i32v second) {
-  const halfv fours = INSTRUCTION(pmaddubsw)(AS(bytev, x[0]), AS(bytev, first)) + INSTRUCTION(pmaddubsw)(AS(bytev, x[1]), AS(bytev, second));
-  return sum + AS(i32v, INSTRUCTION(pmaddwd)(fours, (halfv){0} + 1));
+  return dot_halves(sum, AS(i32v, dot_pairs(x[0], first) + dot_pairs(x[1], second)), 0x10001);
 }
 
 /* One product alone always fits. */

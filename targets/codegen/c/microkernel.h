@@ -14,6 +14,7 @@ typedef struct {
   int resume;        /* add to the sums, in place of starting from zero */
   const char *ahead; /* weights that are wanted soon, fetched `ahead_step` bytes for each step of the depth */
   i64 ahead_step;
+  int is_alone;      /* no other tile fetches any of them */
   const f32 *scales; /* by row, which make floats of the sums of SCALED_HALVES */
 } tile_product;
 
@@ -117,6 +118,29 @@ INLINE void multiply_tile_of(const contents kind, const int rows, const int vect
           if (i % 2 == 0) __builtin_prefetch(ahead + 32 * i, 0, 2);
           multiply_step(kind, rows, vectors, run, k + i, panel, sums, of_zeros);
         }
+#ifdef __wasm__
+    /* It has no prefetch, but a load now and then keeps the processor's own going. Between exits, V8 does not spill. */
+    if (WEIGHT_BYTES > NEAR_BYTES && prefetches && rows == TILE_ROWS && vectors == TILE_VECTORS && ahead_step >= 4 && depth) {
+      const word *w = panel;
+      panel += depth * vectors * width;
+      for (int left = depth;; w += 8 * vectors * width, left -= 8, ahead += 8 * ahead_step) {
+        if ((u32)ahead >> 16 < __builtin_wasm_memory_size(0)) (void)*(volatile const char *)ahead;
+        UNROLLED for (int i = 0; i < 8; i++) {
+          multiply_step(kind, rows, vectors, run, i, w + i * vectors * width, sums, of_zeros);
+          if (left == i + 1) goto done;
+        }
+        UNROLLED for (int r = 0; r < rows; r++) run[r] += 8;
+      }
+      done: continue;
+    }
+#else
+    /* A lone row waits for memory, which gives a tenth more to several streams than to one. */
+    if (prefetches && rows == 1 && vectors == TILE_VECTORS && p->is_alone)
+      for (const i64 apart = p->taps * depth * sizeof(f32v); k < depth; k++, panel += vectors * width, ahead += sizeof(f32v)) {
+        UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(ahead + v * apart, 0, 2);
+        multiply_step(kind, rows, vectors, run, k, panel, sums, of_zeros);
+      }
+#endif
     for (; k < depth; k++, panel += vectors * width, ahead += ahead_step) {
       if (prefetches) __builtin_prefetch(ahead, 0, 2);
       if (prefetches && vectors * sizeof(f32v) > 128) __builtin_prefetch(ahead + 64, 0, 2);

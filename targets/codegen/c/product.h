@@ -48,7 +48,7 @@ static void multiply_block(const product *p, const word *const *rows, const word
   const int vectors = ceil_div(where.columns, LANES);
   const i64 tiles = ceil_div(where.rows, TILE_ROWS);
   const int one_chunk = p->chunk_taps == p->taps && p->chunk_depth >= p->depth;
-  tile_product t = {.row_stride = p->taps, .panel = panel, .sums_stride = TILE_COLUMNS};
+  tile_product t = {.row_stride = p->taps, .panel = panel, .sums_stride = TILE_COLUMNS, .is_alone = tiles == 1};
   /* While the tiles use one chunk of weights, together they fetch the next. */
   t.ahead_step = min(128, ceil_div(vectors * sizeof(f32v), tiles));
 
