@@ -128,7 +128,7 @@ def _with_texts(job: _Job, rules: Rules | None, progress: Progress) -> tuple[Opt
     assert graph.decoder
     if options.calibration is not None:
         return replace(options, calibration=as_samples(options.calibration, graph.decoder)), []
-    if not rules or (rules.block_bits == 8 and (options.inputs is not None or not options.verify)):
+    if not rules:
         return options, []
     with step("letting the model write texts", progress):
         target = find_target("cpu")
@@ -136,9 +136,12 @@ def _with_texts(job: _Job, rules: Rules | None, progress: Progress) -> tuple[Opt
         archive = artifact.Archive(
             job.path, describe_build(job.source, graph, target, lowered, {}, []), lowered.entries
         )
-        texts = own_texts(archive, _CALIBRATING_TEXTS if rules.block_bits == 4 else CHECKED_TEXTS)
-    options = replace(options, calibration=texts) if rules.block_bits == 4 else replace(options, inputs=texts)
-    return options, ["the samples are texts that the model wrote itself; --calib takes your own"]
+        texts = own_texts(archive, _CALIBRATING_TEXTS if rules.block_bits == 4 else 2 * CHECKED_TEXTS)
+    if rules.block_bits == 8 and options.inputs is None:  # it takes only means from them, so a few are enough
+        options, texts = replace(options, inputs=texts[:CHECKED_TEXTS]), texts[CHECKED_TEXTS:]
+    return replace(options, calibration=texts), [
+        "the samples are texts that the model wrote itself; --calib takes your own"
+    ]
 
 
 def _build(job: _Job, progress: Progress) -> artifact.Archive:

@@ -28,6 +28,13 @@ def round_in_blocks(weights: Array, bits: int, patches: Patches | None) -> Round
     return Rounded(np.rint(rounded / scales.repeat(BLOCK, 0)).astype(np.int8), scales, bias, True)
 
 
+def center_of(patches: Patches) -> Array | None:
+    """The mean input, if that is most of it: both sides' rounding errors grow with what is left."""
+    mean: Array = (patches.total / max(patches.count, 1)).astype(np.float32)
+    is_most = 2 * patches.count * (mean @ mean) > patches.products.trace(0, 1, 2).sum()
+    return mean if patches.count >= FEWEST_PATCHES and is_most else None
+
+
 def _energy(patches: Patches) -> Array:
     """Of each input. The floor keeps the weights of a quiet one from counting for nothing."""
     squares: Array = patches.products.diagonal(0, 1, 2).ravel() / patches.count

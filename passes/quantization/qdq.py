@@ -16,7 +16,7 @@ from ilc.passes.ir.graph import Array, Graph, Node, Tensor
 from ilc.passes.ir.match import made_by
 from ilc.passes.ir.parameters import shape_of
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
-from ilc.passes.quantization.blocks import round_in_blocks
+from ilc.passes.quantization.blocks import center_of, round_in_blocks
 from ilc.passes.quantization.layers import Layer, exact_nodes, find_residuals, find_tables, multiply_adds
 from ilc.passes.quantization.ranges import Range, choose_range
 from ilc.passes.quantization.rules import BLOCK, Plan, Rules
@@ -47,6 +47,7 @@ class _Site:
     smoothing: Array | None = None
     range: Range | None = None  # None where scales are found at run time
     in_blocks: bool = False
+    center: Array | None = None  # taken out before it is quantized, and put back through the readers' biases
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ def plan_quantization(
         tied = any(uses[layer.node.inputs[1]] > 1 for layer in readers)
         site = sites[name] = _choose_site(readers, rules, statistics, calibrated, method, tied, residuals)
         counts["static"] += len(readers) * (site.range is not None)
+        counts["centered"] += len(readers) * (site.center is not None)
         counts["smoothed"] += len(readers) * (site.smoothing is not None)
         for layer in readers:
             key = (layer.node.inputs[1], layer.feature_axis, layer.weights.shape)
@@ -135,10 +137,10 @@ def _round_layer(layer: Layer, site: _Site, patches: Patches | None, rules: Rule
     """And whether its errors were compensated."""
     if site.in_blocks:
         bits = 8 if _tied_lookups(layer) else rules.block_bits  # rounding errs twice there, going in and coming out
-
-        found = round_in_blocks(layer.weights[0, :, 0], bits, patches)
+        found = round_in_blocks(matrix := layer.weights[0, :, 0], bits, patches)
+        bias = found.bias if site.center is None else site.center @ matrix
         codes, scales = (x if layer.feature_axis else np.ascontiguousarray(x.T) for x in (found.codes, found.scales))
-        return _Weights(codes, scales, 1 - layer.feature_axis, found.bias, in_blocks=True), found.compensated
+        return _Weights(codes, scales, 1 - layer.feature_axis, bias, in_blocks=True), found.compensated
     found = round_weights(layer.weights, site.smoothing, patches, rules)
     return _Weights(layer.in_own_layout(found.codes), found.scales, layer.feature_axis, found.bias), found.compensated
 
@@ -165,7 +167,8 @@ def _choose_site(
     residuals: set[Node],
 ) -> _Site:
     if rules.block_bits and not readers[0].is_convolution and readers[0].weights.shape[1] % BLOCK == 0:
-        return _Site(in_blocks=True)
+        patches = statistics.patches.get(readers[0].patch_site) if statistics and calibrated and not tied else None
+        return _Site(in_blocks=True, center=center_of(patches) if patches else None)
     if statistics is None:
         return _Site()
     first, seen = readers[0], statistics.channels[readers[0].site]
@@ -279,7 +282,7 @@ def _quantize_activation(patch: Patch, x: Tensor, site: _Site, rules: Rules, is_
     if site.smoothing is not None:
         x = patch.add("Mul", x, _along_channels(1 / site.smoothing, x, is_convolution))
     if site.in_blocks:
-        return scale_each_block(patch, x)
+        return scale_each_block(patch, x if site.center is None else patch.add("Sub", x, site.center))
     if site.range is None:
         return (scale_each_sample if is_convolution else scale_each_row)(patch, x)
     low, high = site.range.low, site.range.high

@@ -153,7 +153,13 @@ def test_smoothing_and_compensation_cut_the_error(g):
     plain, fitted = (
         ilc.compile(g.model(), "cpu-int8", f"{n}.ilc", calibration=each) for n, each in enumerate((None, data[1:]))
     )
-    assert fitted.manifest["quantization"]["counts"] == {"layers": 1, "static": 0, "smoothed": 1, "compensated": 1}
+    assert fitted.manifest["quantization"]["counts"] == {
+        "layers": 1,
+        "static": 0,
+        "centered": 0,
+        "smoothed": 1,
+        "compensated": 1,
+    }
     assert error(fitted, g, data[0]) < error(plain, g, data[0]) / 10
 
 

@@ -64,3 +64,15 @@ def test_any_model_can_have_4_bit_weights_and_samples_make_them_better(g):
         kinds = {each["kind"] for each in built.manifest["details"]["kernels"]}
         assert {"integer 4-bit block product", "integer product"} <= kinds
     assert errors[1] < 0.6 * errors[0] < 0.1
+
+
+def test_a_mean_that_is_most_of_the_input_is_taken_out(g):
+    offset, x = np.zeros(64, np.float32), g.given(g.rand(2, 64), ["batch", 64])
+    offset[::16] = 3000  # beside these, the others would all round to 0
+    g.output(g.MatMul(x, g.rand(64, 40)), g.Gemm(x, g.rand(24, 64), g.rand(24), transB=1))
+    samples = [{x: offset + g.rand(64, 64)} for _ in range(5)]
+    built = ilc.compile(g.model(), "cpu-int4", calibration=samples[1:])
+    assert built.manifest["quantization"]["counts"]["centered"] == 2
+    found = ilc.load(built.path).run(samples[0])
+    for name, wanted in reference(g.model(), samples[0]).items():
+        assert np.linalg.norm(found[name] - wanted) < 0.2 * np.linalg.norm(wanted - wanted.mean(0))
