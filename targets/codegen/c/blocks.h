@@ -25,7 +25,7 @@ INLINE i64 words_in_block(i64 bits) { return (1 + 2 * bits) * LANES; }
 /* How many bytes ahead a lone tile fetches its own panel. Without VNNI, Skylake does not overlap the unpacking with
  * the wait by itself, and gains 40%. With it, a tile reads without a pause, and Zen 4 does best when left alone. */
 #if DOT_BY_PAIRS
-#define LONE_LEAD 2048
+#define LONE_LEAD 4096
 #else
 #define LONE_LEAD 0
 #endif
@@ -33,23 +33,20 @@ INLINE i64 words_in_block(i64 bits) { return (1 + 2 * bits) * LANES; }
 #if DOT_BY_PAIRS
 /* A whole block's products with nibbles fit 16 bits: 16 * 15 * 128. So a byte is taken as two nibbles too. */
 INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *codes, i32v sums[][2]) {
-  UNROLLED for (int v = 0; v < 2; v++) {
-    halfv low[BLOCK_TILE_ROWS] = {0}, high[BLOCK_TILE_ROWS] = {0};
-    UNROLLED for (int k = 0; k < bits; k++) {
-      const i32v w = load_i32(codes + (2 * k + v) * LANES, LANES);
-      UNROLLED for (int r = 0; r < rows; r++) {
-        const word *run = x + r * stride + k * 8 / bits;
-        low[r] += dot_pairs(w & 0x0f0f0f0f, AS(i32, run[0]));
-        (bits == 8 ? high : low)[r] += dot_pairs(w >> 4 & 0x0f0f0f0f, AS(i32, run[bits == 4]));
-        __asm__("" : "+v"(low[r])); /* or clang reorders the sums, and spills their terms */
-        if (bits == 8) __asm__("" : "+v"(high[r]));
-      }
-    }
-    UNROLLED for (int r = 0; r < rows; r++) {
-      sums[r][v] = dot_halves(sums[r][v], AS(i32v, low[r]), 0x10001);
-      if (bits == 8) sums[r][v] = dot_halves(sums[r][v], AS(i32v, high[r]), 0x100010);
-    }
-  }
+  halfv parts[2][BLOCK_TILE_ROWS][2] = {0};
+  UNROLLED for (int k = 0; k < bits; k++)
+    UNROLLED for (int high = 0; high < 2; high++)
+      UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < 2; v++) {
+          const i32v nibbles = load_i32(codes + (2 * k + v) * LANES, LANES) >> 4 * high & 0x0f0f0f0f;
+          halfv *part = &parts[bits == 8 && high][r][v];
+          *part += dot_pairs(nibbles, AS(i32, x[r * stride + (bits == 8 ? k : 2 * k + high)]));
+          __asm__("" : "+v"(*part)); /* or clang reorders the sums, and spills their terms */
+        }
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int v = 0; v < 2; v++)
+      UNROLLED for (int high = 0; high < bits / 4; high++)
+        sums[r][v] = dot_halves(sums[r][v], AS(i32v, parts[high][r][v]), 0x10001 << 4 * high);
 }
 #else
 INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *codes, i32v sums[][2]) {
