@@ -140,7 +140,7 @@ def _with_texts(job: _Job, rules: Rules | None, progress: Progress) -> tuple[Opt
     if rules.block_bits == 8 and options.inputs is None:  # it takes only means from them, so a few are enough
         options, texts = replace(options, inputs=texts[:CHECKED_TEXTS]), texts[CHECKED_TEXTS:]
     return replace(options, calibration=texts), [
-        "the samples are texts that the model wrote itself; --calib takes your own"
+        "it is calibrated on texts that the model wrote itself; --calib takes your own"
     ]
 
 

@@ -61,7 +61,7 @@ def quantize(request: Request, attempt: Attempt[Built]) -> tuple[Built, dict[str
     layers, matched = find_layers(graph), _matching_nodes(graph, options.keep_float) + glue * rules.uses_half
     method = options.calibration_method or RANGE_METHODS[0]
     with simulator() as simulation:
-        wanted = rules.type == "fp16", rules.uses_half, rules.run_time_scales
+        wanted = rules.type == "fp16", rules.uses_half, rules.run_time_scales, rules.block_bits
         statistics, baseline = request.calibrations.get(wanted) or _calibrate(request, layers, simulation)
         if request.shares:
             request.calibrations[wanted] = statistics, baseline
@@ -140,8 +140,9 @@ def _dimensions(graph: Graph, baseline: Baseline) -> dict[str, int]:
 
 
 def _matching_nodes(graph: Graph, patterns: Iterable[str]) -> list[str]:
-    # A node that a pass has merged into another is matched in its place.
-    names, matched = [(name, node.name) for node in graph.nodes for name in (node.name, *node.replaces)], []
+    # A node that a pass has merged into another is matched in its place, or in that of the first of several.
+    merged = {name: node.name for node in reversed(graph.nodes) for name in node.replaces}
+    names, matched = [*((node.name, node.name) for node in graph.nodes), *reversed(merged.items())], []
     for pattern in patterns:
         found = [owner for name, owner in names if name == pattern or fnmatchcase(name, pattern)]
         if not (found := found or [owner for name, owner in names if pattern in name]):

@@ -1,7 +1,7 @@
 """Makes the queries, keys and values of self-attention with one product, one transposition and slices of heads.
 
-Exporters write three products, or one that is split before its heads are moved to the front. TensorRT gives the first
-form two more kernels for each block, and takes the second form's product out of 8 bits.
+Exporters write three products, or one that is split before its heads are moved to the front. The first form has two
+more kernels for each block, and TensorRT takes the second form's product out of 8 bits.
 """
 
 from collections import defaultdict
@@ -43,8 +43,13 @@ def run(graph: Graph) -> int:
                 groups["columns of", heads.source, heads.depth].append(node)
             elif projection := _projection(heads.source):
                 groups["products of", projection.product.inputs[0], heads.depth].append(node)
-    group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
     position_of = {node: position for position, node in enumerate(graph.nodes)}
+    group_of = {
+        node: group
+        for (form, x, _), group in groups.items()
+        if len(group) > 1 and (form == "columns of" or _may_merge(x, group, position_of))
+        for node in group
+    }
     packed: dict[Node, tuple[Tensor, _Heads, int]] = {}
 
     def slice_heads(patch: Patch, node: Node) -> Replacement:
@@ -59,13 +64,23 @@ def run(graph: Graph) -> int:
     return rewrite(graph, slice_heads)
 
 
+def _may_merge(x: Tensor, nodes: list[Node], position_of: dict[Node, int]) -> bool:
+    """Not the keys and values that every layer of a decoder takes from its encoder, which would all be alive at once.
+
+    Nor past another layer that reads x: saved statistics know an activation by the first layer that reads it.
+    """
+    own = {part.product for node in nodes if (heads := _heads(node)) and (part := _projection(heads.source))}
+    passed = range(min(map(position_of.__getitem__, own)), position_of[nodes[0]])
+    others = (user for user in x.users if user.kind in ("Gemm", "MatMul") and user not in own)
+    return len(nodes) <= 3 and not any(position_of[user] in passed for user in others)
+
+
 def _pack(patch: Patch, nodes: list[Node], position_of: dict[Node, int]) -> dict[Node, tuple[Tensor, _Heads, int]]:
     """For each node, the tensor of all the heads, and where its own start."""
     views = [heads for node in nodes if (heads := _heads(node))]
     source, depth, firsts = views[0].source, views[0].depth, [heads.first for heads in views]
     if views[1].source is not source:
         parts = [projection for heads in views if (projection := _projection(heads.source))]
-        # Saved statistics know an activation by the first layer that reads it.
         name = min((part.product for part in parts), key=position_of.__getitem__).name
         source = patch.add("MatMul", parts[0].product.inputs[0], np.hstack([p.weights for p in parts]), name=name)
         patch.nodes[-1].replaces = tuple(part.product.name for part in parts)

@@ -100,7 +100,8 @@ def product_columns(kernel: Kernel) -> list[Dim | None]:
             return [columns for link in links for columns in product_columns(link)]
         case Procedure(name="paged_attention"):
             return [None]
-    return []
+        case BlockProduct() | InOrder() | Patches() | Procedure() | None:
+            return []
 
 
 @dataclass(frozen=True)

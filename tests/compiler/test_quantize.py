@@ -100,9 +100,7 @@ def test_a_residual_network_stays_in_eight_bits(g, isa):
         (each["error"] for each in account["sensitive"]), reverse=True
     )
 
-    products = [
-        kernel["nodes"] for kernel in artifact.manifest["details"]["kernels"] if kernel["kind"] == "integer product"
-    ]
+    products = [each["nodes"] for each in artifact.manifest["details"]["kernels"] if each["kind"].startswith("integer")]
     assert len(products) == 5
     assert all(any("QuantizeLinear" in name for name in nodes) for nodes in products[:3])  # in their epilogues
     assert (

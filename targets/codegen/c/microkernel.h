@@ -73,16 +73,60 @@ INLINE void multiply_small_bytes_of(const int first, const int rows, const int v
 }
 #endif
 
-INLINE void multiply_step(const contents kind, const int rows, const int vectors, const word *const run[], __SIZE_TYPE__ k,
-                          const word *panel, f32v sums[][TILE_VECTORS], i32v of_zeros[]) {
+/* What stays in registers while a tile goes down the depth. */
+typedef struct {
+  f32v sums[TILE_ROWS][TILE_VECTORS];
+  i32v of_zeros[TILE_VECTORS];
+  const word *run[TILE_ROWS], *panel;
+  const char *ahead;
+} cursor;
+
+INLINE void multiply_step(const contents kind, const int rows, const int vectors, cursor *c, __SIZE_TYPE__ k) {
   f32v weights[TILE_VECTORS];
-  UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load_weights(kind, panel + v * LANES / steps_per_word(kind));
+  UNROLLED for (int v = 0; v < vectors; v++, c->panel += LANES / steps_per_word(kind)) weights[v] = load_weights(kind, c->panel);
   UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = accumulate(kind, sums[r][v], run[r] + k, weights[v]);
+    UNROLLED for (int v = 0; v < vectors; v++) c->sums[r][v] = accumulate(kind, c->sums[r][v], c->run[r] + k, weights[v]);
 #if DOT_OF_ZEROS_COUNTS
-  if (kind != FLOATS) UNROLLED for (int v = 0; v < vectors; v++) of_zeros[v] = dot(of_zeros[v], 0, AS(i32v, weights[v]));
+  if (kind != FLOATS) UNROLLED for (int v = 0; v < vectors; v++) c->of_zeros[v] = dot(c->of_zeros[v], 0, AS(i32v, weights[v]));
 #endif
 }
+
+/* Some tiles have a better loop than the plain one. It returns how many of the steps it has taken. */
+#ifdef __wasm__
+/* There is no prefetch, but a load now and then keeps the processor's own going, which gives 15% at 16 rows. The exits
+ * keep V8 from loading all the steps' operands first, and spilling them. */
+INLINE __SIZE_TYPE__ multiply_run(const contents kind, const int rows, cursor *c, __SIZE_TYPE__ depth, const tile_product *p) {
+  const int ahead_step = p->ahead_step;
+  if (WEIGHT_BYTES <= NEAR_BYTES || rows < TILE_ROWS || ahead_step < 4 || !depth) return 0;
+  for (int left = depth;; left -= 8, c->ahead += 8 * ahead_step) {
+    if ((u32)c->ahead >> 16 < __builtin_wasm_memory_size(0)) (void)*(volatile const char *)c->ahead;
+    UNROLLED for (int i = 0; i < 8; i++) {
+      multiply_step(kind, rows, TILE_VECTORS, c, i);
+      if (left == i + 1) return depth;
+    }
+    UNROLLED for (int r = 0; r < rows; r++) c->run[r] += 8;
+  }
+}
+#else
+INLINE __SIZE_TYPE__ multiply_run(const contents kind, const int rows, cursor *c, __SIZE_TYPE__ depth, const tile_product *p) {
+  const i64 ahead_step = p->ahead_step, apart = p->taps * depth * sizeof(f32v);
+  __SIZE_TYPE__ k = 0;
+  /* A lone row waits for memory, which gives a tenth more to several streams than to one. */
+  if (rows == 1 && p->is_alone)
+    for (; k < depth; k++, c->ahead += sizeof(f32v)) {
+      UNROLLED for (int v = 0; v < TILE_VECTORS; v++) __builtin_prefetch(c->ahead + v * apart, 0, 2);
+      multiply_step(kind, rows, TILE_VECTORS, c, k);
+    }
+  /* Where many tiles share the fetching, each has little of it to do. */
+  if (UNROLLED_STEPS > 1 && rows == TILE_ROWS && ahead_step <= 32)
+    for (; k < depth / UNROLLED_STEPS * UNROLLED_STEPS; k += UNROLLED_STEPS, c->ahead += UNROLLED_STEPS * ahead_step)
+      UNROLLED for (int i = 0; i < UNROLLED_STEPS; i++) {
+        if (i % 2 == 0) __builtin_prefetch(c->ahead + 32 * i, 0, 2);
+        multiply_step(kind, rows, TILE_VECTORS, c, k + i);
+      }
+  return k;
+}
+#endif
 
 INLINE void multiply_tile_of(const contents kind, const int rows, const int vectors, const int prefetches, const tile_product *p) {
 #if DOT_OF_TWO_WORDS
@@ -92,64 +136,27 @@ INLINE void multiply_tile_of(const contents kind, const int rows, const int vect
     return;
   }
 #endif
-  f32v sums[TILE_ROWS][TILE_VECTORS];
-  i32v of_zeros[TILE_VECTORS] = {0};
+  cursor c = {.panel = p->panel, .ahead = p->ahead};
   f32 *const out = p->sums;
   const f32 *const restrict scales = p->scales;
-  const int steps = steps_per_word(kind), width = LANES / steps;
   const i64 stride = p->sums_stride, ahead_step = p->ahead_step;
-  const __SIZE_TYPE__ depth = p->depth * steps;
-  UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = 0;
+  const __SIZE_TYPE__ depth = p->depth * steps_per_word(kind);
   if (p->resume)
     UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load_f32(out + r * stride + v * LANES, LANES);
+      UNROLLED for (int v = 0; v < vectors; v++) c.sums[r][v] = load_f32(out + r * stride + v * LANES, LANES);
 
-  const word *panel = p->panel;
-  const char *ahead = p->ahead;
   for (i64 tap = 0; tap < p->taps; tap++) {
-    const word *run[TILE_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) run[r] = p->rows[r * p->row_stride + tap] + p->skip * steps;
-    __SIZE_TYPE__ k = 0;
-    /* Where many tiles share the fetching, a full one takes several steps for each turn of its loop. */
-    if (UNROLLED_STEPS > 1 && prefetches && rows == TILE_ROWS && vectors == TILE_VECTORS && ahead_step <= 32)
-      for (; k < depth / UNROLLED_STEPS * UNROLLED_STEPS; k += UNROLLED_STEPS, ahead += UNROLLED_STEPS * ahead_step)
-        UNROLLED for (int i = 0; i < UNROLLED_STEPS; i++, panel += vectors * width) {
-          if (i % 2 == 0) __builtin_prefetch(ahead + 32 * i, 0, 2);
-          multiply_step(kind, rows, vectors, run, k + i, panel, sums, of_zeros);
-        }
-#ifdef __wasm__
-    /* It has no prefetch, but a load now and then keeps the processor's own going. Between exits, V8 does not spill. */
-    if (WEIGHT_BYTES > NEAR_BYTES && prefetches && rows == TILE_ROWS && vectors == TILE_VECTORS && ahead_step >= 4 && depth) {
-      const word *w = panel;
-      panel += depth * vectors * width;
-      for (int left = depth;; w += 8 * vectors * width, left -= 8, ahead += 8 * ahead_step) {
-        if ((u32)ahead >> 16 < __builtin_wasm_memory_size(0)) (void)*(volatile const char *)ahead;
-        UNROLLED for (int i = 0; i < 8; i++) {
-          multiply_step(kind, rows, vectors, run, i, w + i * vectors * width, sums, of_zeros);
-          if (left == i + 1) goto done;
-        }
-        UNROLLED for (int r = 0; r < rows; r++) run[r] += 8;
-      }
-      done: continue;
-    }
-#else
-    /* A lone row waits for memory, which gives a tenth more to several streams than to one. */
-    if (prefetches && rows == 1 && vectors == TILE_VECTORS && p->is_alone)
-      for (const i64 apart = p->taps * depth * sizeof(f32v); k < depth; k++, panel += vectors * width, ahead += sizeof(f32v)) {
-        UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(ahead + v * apart, 0, 2);
-        multiply_step(kind, rows, vectors, run, k, panel, sums, of_zeros);
-      }
-#endif
-    for (; k < depth; k++, panel += vectors * width, ahead += ahead_step) {
-      if (prefetches) __builtin_prefetch(ahead, 0, 2);
-      if (prefetches && vectors * sizeof(f32v) > 128) __builtin_prefetch(ahead + 64, 0, 2);
-      multiply_step(kind, rows, vectors, run, k, panel, sums, of_zeros);
+    UNROLLED for (int r = 0; r < rows; r++) c.run[r] = p->rows[r * p->row_stride + tap] + p->skip * steps_per_word(kind);
+    __SIZE_TYPE__ k = prefetches && vectors == TILE_VECTORS ? multiply_run(kind, rows, &c, depth, p) : 0;
+    _Pragma("clang loop unroll(disable)") for (; k < depth; k++, c.ahead += ahead_step) {
+      if (prefetches) __builtin_prefetch(c.ahead, 0, 2);
+      if (prefetches && vectors * sizeof(f32v) > 128) __builtin_prefetch(c.ahead + 64, 0, 2);
+      multiply_step(kind, rows, vectors, &c, k);
     }
   }
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++) {
-      const i32v whole = AS(i32v, sums[r][v]) - of_zeros[v];
+      const i32v whole = AS(i32v, c.sums[r][v]) - c.of_zeros[v];
       store_f32(out + r * stride + v * LANES, kind == SCALED_HALVES ? CONVERT(whole, f32v) * scales[r] : AS(f32v, whole), LANES);
     }
 }

@@ -16,7 +16,8 @@
 
 static i64 winograd_scratch(i64 taps, i64 channels, i64 of_bytes) {
   const i64 each = SPACED(taps * round_up(channels, LANES)) + SPACED(taps * TILE_COLUMNS);
-  return (MOST_RECTANGLES * each + of_bytes * 6 * SPACED(channels * TILE_COLUMNS)) * sizeof(f32);
+  const i64 line_of_filters = of_bytes ? 6 * SPACED(channels * TILE_COLUMNS) : 0;
+  return (MOST_RECTANGLES * each + line_of_filters) * sizeof(f32);
 }
 
 /* Both work in place along one axis. */
@@ -92,7 +93,7 @@ INLINE void winograd_block(const int of_bytes, const int m, const patches *p, i6
   const i64 room = round_up(p->channels, LANES), stride = SPACED(taps * TILE_COLUMNS);
   const i64 line_step = SPACED(p->channels * TILE_COLUMNS);
   const i64 column_bytes = p->channels * (of_bytes ? 9 * sizeof(i16) : taps * sizeof(f32));
-  f32 *const line = scratch, *const sums = line + of_bytes * 6 * line_step;
+  f32 *const line = scratch, *const sums = line + (of_bytes ? 6 * line_step : 0);
   const word *rows[MOST_RECTANGLES], *pixels[36];
   for (int i = 0; i < count; i++) {
     f32 *transformed = sums + count * stride + i * SPACED(taps * room);
