@@ -23,6 +23,8 @@ _CONNECT_SECONDS = 10
 
 def import_ray() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Serve kills a proxy that misses three of these, and on a busy machine one takes longer than three times 5 s.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     try:
         return import_module("ray")
     except ImportError as error:
