@@ -94,10 +94,11 @@ INLINE void multiply_step(const contents kind, const int rows, const int vectors
 /* Some tiles have a better loop than the plain one. It returns how many of the steps it has taken. */
 #ifdef __wasm__
 /* There is no prefetch, but a load now and then keeps the processor's own going, which gives 15% at 16 rows. The exits
- * keep V8 from loading all the steps' operands first, and spilling them. */
+ * keep V8 from loading all the steps' operands first, and spilling them. Beside this loop, its plain one for bytes is a
+ * tenth slower. */
 INLINE __SIZE_TYPE__ multiply_run(const contents kind, const int rows, cursor *c, __SIZE_TYPE__ depth, const tile_product *p) {
   const int ahead_step = p->ahead_step;
-  if (WEIGHT_BYTES <= NEAR_BYTES || rows < TILE_ROWS || ahead_step < 4 || !depth) return 0;
+  if (kind != FLOATS || WEIGHT_BYTES <= NEAR_BYTES || rows < TILE_ROWS || ahead_step < 4 || !depth) return 0;
   for (int left = depth;; left -= 8, c->ahead += 8 * ahead_step) {
     if ((u32)c->ahead >> 16 < __builtin_wasm_memory_size(0)) (void)*(volatile const char *)c->ahead;
     UNROLLED for (int i = 0; i < 8; i++) {
