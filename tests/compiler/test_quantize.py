@@ -100,7 +100,8 @@ def test_a_residual_network_stays_in_eight_bits(g, isa):
         (each["error"] for each in account["sensitive"]), reverse=True
     )
 
-    products = [each["nodes"] for each in artifact.manifest["details"]["kernels"] if each["kind"].startswith("integer")]
+    kernels = artifact.manifest["details"]["kernels"]
+    products = [each["nodes"] for each in kernels if each["kind"] in ("integer product", "integer winograd")]
     assert len(products) == 5
     assert all(any("QuantizeLinear" in name for name in nodes) for nodes in products[:3])  # in their epilogues
     assert (
