@@ -8,13 +8,14 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Atom, Dim
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.c_function import Context, Function
-from ilc.targets.codegen.chains import line_bytes, rooms, rows_of, sweep_of
+from ilc.targets.codegen.chains import line_bytes, rooms, sweep_of
 from ilc.targets.codegen.kernels import (
     TILE_COLUMN,
     TILE_ROW,
     Attention,
     BlockProduct,
     Chain,
+    Direct,
     InOrder,
     Kernel,
     Patches,
@@ -58,6 +59,8 @@ def _text(kernel: Kernel, context: Context) -> str:
             return _chain(chain, context)
         case Patches() as patches:
             return _patches(patches, kernel.store, context)
+        case Direct() as direct:
+            return _direct(direct, kernel.store, context)
         case Attention() as attention:
             return _attention(attention, kernel.store, context)
         case InOrder():
@@ -73,11 +76,12 @@ def scratch_bytes(kernel: Kernel) -> tuple[str, tuple[Dim, ...]] | None:
         case Product(rows, microkernel=microkernel):
             return "product_scratch", (rows.taps, 0 if microkernel == "floats" else rows.length)
         case Chain(links, band):
-            widest = (
-                reduce(sizes.maximum, each)
-                for each in zip(*((x.taps, x.length) for x in map(rows_of, links)), strict=True)
-            )
-            return "chain_scratch", (sum(rooms(links, band)), *widest)
+            read = [x.routine.rows for x in links if isinstance(x.routine, Product | Patches)]
+            staged = sum(x.routine.planes * x.routine.pitch for x in links if isinstance(x.routine, Direct))
+            widest = (reduce(sizes.maximum, each) for each in zip(*((x.taps, x.length) for x in read), strict=True))
+            return "chain_scratch", (sum(rooms(links, band)), staged, *widest)
+        case Direct() as direct:
+            return "direct_scratch", (direct.planes * direct.pitch,)
         case Patches(rows, method="winograd"):
             return "winograd_scratch", (rows.taps, rows.length, int(rows.buffer.dtype == U8))
         case Patches(rows):
@@ -100,7 +104,7 @@ def product_columns(kernel: Kernel) -> list[Dim | None]:
             return [columns for link in links for columns in product_columns(link)]
         case Procedure(name="paged_attention"):
             return [None]
-        case BlockProduct() | InOrder() | Patches() | Procedure() | None:
+        case BlockProduct() | Direct() | InOrder() | Patches() | Procedure() | None:
             return []
 
 
@@ -319,6 +323,32 @@ def _product(product: Product, store: Store, context: Context) -> str:
         context,
         f".multiply = multiply_{product.microkernel}",
     )
+
+
+def _direct(direct: Direct, store: Store, context: Context) -> str:
+    along, (_, pixels, columns), compute = direct.along, store.shape, Function(context)
+    form = (direct.planes, direct.pitch, along.kernel, along.stride, along.dilation, columns)
+    settings = ", ".join([direct.microkernel.upper(), *map(compute.size, form), f"{NAME}_settle", f"{NAME}_finish"])
+    weights = f"(const word *){compute.pointer(direct.panels)}"
+    compute.line(f"direct_piece((direct_form){{{settings}}}, job, {weights}, staged, pixel, count);")
+    epilogues = _inline_tile_function(store, context) + _tile_function("finish", store, context)
+    callbacks = {
+        "stage": _tile_function("stage", direct.stage, context),
+        "blank": _tile_function("blank", direct.blank, context),
+        "compute": epilogues + compute.text(f"void {NAME}_compute(const job *job, const word *staged, i64 pixel, i64 count)"),
+    }
+    fields = {
+        "pixels": pixels,
+        "width": along.count,
+        "input_width": direct.input_width,
+        "step": along.stride,
+        "before": along.before,
+        "planes": direct.planes,
+        "pitch": direct.pitch,
+        "piece": direct.piece,
+        "work": direct.depth * sizes.ceil_divide(columns, context.lanes),
+    }
+    return _routine("direct", callbacks, fields, context)
 
 
 def _block_product(product: BlockProduct, store: Store, context: Context) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Dim
 from ilc.targets.codegen import scalars
-from ilc.targets.codegen.kernels import Chain, Kernel, Patches, Product, Program, Rows, Step, Sweep, reads
+from ilc.targets.codegen.kernels import Chain, Direct, Kernel, Patches, Product, Program, Rows, Step, Sweep, reads
 from ilc.targets.codegen.memory import ALIGNMENT, bytes_of
 from ilc.targets.codegen.views import estimate
 
@@ -18,13 +18,15 @@ _MOST_LINKS, _MOST_LINES = 8, 16
 _SIDE = 224
 
 
-def rows_of(link: Kernel) -> Rows:
-    assert isinstance(link.routine, Product | Patches)
-    return link.routine.rows
+def _sweep(kernel: Kernel) -> Sweep | None:
+    match kernel.routine:
+        case Product(Rows(sweep=sweep)) | Patches(Rows(sweep=sweep)) | Direct(sweep=sweep):
+            return sweep
+    return None
 
 
 def sweep_of(link: Kernel) -> Sweep:
-    sweep = rows_of(link).sweep
+    sweep = _sweep(link)
     assert sweep
     return sweep
 
@@ -82,8 +84,7 @@ def link_convolutions(program: Program, typical: dict[str, int]) -> Program:
 
 
 def _is_link(kernel: Kernel) -> bool:
-    has_sweep = isinstance(kernel.routine, Product | Patches) and kernel.routine.rows.sweep
-    return bool(has_sweep) and kernel.store.shape[0] == 1 and not sizes.depends_on_data(*kernel.store.shape)
+    return bool(_sweep(kernel)) and kernel.store.shape[0] == 1 and not sizes.depends_on_data(*kernel.store.shape)
 
 
 def _reads_by_lines(reader: Kernel, writer: Kernel) -> bool:
@@ -95,4 +96,5 @@ def _reads_by_lines(reader: Kernel, writer: Kernel) -> bool:
         sweep_of(writer).width * store.shape[2],
     )
     in_epilogue = any(expr.detail is store.buffer for expr in scalars.loads(reader.store.value))
-    return rows_of(reader).buffer is store.buffer and is_dense and same_image and not in_epilogue
+    by_rows = isinstance(reader.routine, Product | Patches) and reader.routine.rows.buffer is store.buffer
+    return by_rows and is_dense and same_image and not in_epilogue

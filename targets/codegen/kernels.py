@@ -40,7 +40,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Sweep:
-    """How a convolution goes down its input. Both images are channels-last."""
+    """How a convolution goes down its input. Its output is channels-last, as is an input that it reads by rows."""
 
     down: Window
     width: Dim  # of the output
@@ -101,6 +101,29 @@ class Patches:
 
 
 @dataclass(frozen=True)
+class Direct:
+    """A convolution of few channels. `stage` and `blank` write what it reads, by output line, plane and input column."""
+
+    stage: Store
+    blank: Store
+    panels: Buffer
+    microkernel: str
+    along: Window  # a line
+    input_width: Dim  # 0 if the input is empty
+    piece: int  # of a line, in pixels
+    pitch: int  # the words of each plane that a piece needs
+    sweep: Sweep | None
+
+    @property
+    def planes(self) -> Dim:
+        return self.stage.shape[1]
+
+    @property
+    def depth(self) -> Dim:
+        return self.planes * self.along.kernel
+
+
+@dataclass(frozen=True)
 class Attention:
     """For each batch, softmax(scores) times the values. `scores` scales and masks the tile of queries times keys."""
 
@@ -136,7 +159,7 @@ class Chain:
     band: int  # lines of the last
 
 
-Tiled = Product | BlockProduct | Patches | Attention  # the routines that have an epilogue
+Tiled = Product | BlockProduct | Patches | Direct | Attention  # the routines that have an epilogue
 Routine = Tiled | Chain | InOrder | Procedure
 
 
@@ -150,8 +173,8 @@ class Kernel:
 
     @property
     def kind(self) -> str:
-        if isinstance(self.routine, Product) and self.routine.microkernel != "floats":
-            return "integer product"
+        if isinstance(self.routine, Product | Direct) and self.routine.microkernel != "floats":
+            return f"integer {type(self.routine).__name__.lower()}"
         if isinstance(self.routine, BlockProduct):
             return f"integer {self.routine.bits}-bit block product"
         if isinstance(self.routine, Patches):
@@ -170,6 +193,8 @@ class Kernel:
         match self.routine:
             case Product(rows, panels) | Patches(rows, panels):
                 return [*_read_by_rows(rows), panels]
+            case Direct(stage, blank, panels):
+                return [*_read_by(stage), *_read_by(blank), panels]
             case BlockProduct(codes, scales, starts, panels):
                 return [codes, scales, starts, panels]
             case Attention(queries, keys, values, scores):

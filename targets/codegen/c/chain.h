@@ -4,6 +4,7 @@
  * pixels to make, and given the address that the whole image would have. */
 #pragma once
 #include "depthwise.h"
+#include "direct.h"
 #include "product.h"
 
 #define MOST_LINKS 8
@@ -22,8 +23,8 @@ typedef struct {
   i64 count, operands, images, band, parts;
 } chain;
 
-static i64 chain_scratch(i64 room, i64 taps, i64 byte_depth) {
-  return room + product_scratch(taps, byte_depth) + depthwise_scratch(taps);
+static i64 chain_scratch(i64 room, i64 staged, i64 taps, i64 byte_depth) {
+  return room + direct_scratch(staged) + product_scratch(taps, byte_depth) + depthwise_scratch(taps);
 }
 
 static void chain_tasks(const void *context, i64 begin, i64 end, void *scratch) {

@@ -91,6 +91,15 @@ INLINE void multiply_step(const contents kind, const int rows, const int vectors
 #endif
 }
 
+INLINE void store_sums(const contents kind, const int rows, const int vectors, const cursor *c, f32 *out, i64 stride,
+                       const f32 *restrict scales) {
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      const i32v whole = AS(i32v, c->sums[r][v]) - c->of_zeros[v];
+      store_f32(out + r * stride + v * LANES, kind == SCALED_HALVES ? CONVERT(whole, f32v) * scales[r] : AS(f32v, whole), LANES);
+    }
+}
+
 /* Some tiles have a better loop than the plain one. It returns how many of the steps it has taken. */
 #ifdef __wasm__
 /* There is no prefetch, but a load now and then keeps the processor's own going, which gives 15% at 16 rows. The exits
@@ -139,7 +148,6 @@ INLINE void multiply_tile_of(const contents kind, const int rows, const int vect
 #endif
   cursor c = {.panel = p->panel, .ahead = p->ahead};
   f32 *const out = p->sums;
-  const f32 *const restrict scales = p->scales;
   const i64 stride = p->sums_stride, ahead_step = p->ahead_step;
   const __SIZE_TYPE__ depth = p->depth * steps_per_word(kind);
   if (p->resume)
@@ -155,11 +163,7 @@ INLINE void multiply_tile_of(const contents kind, const int rows, const int vect
       multiply_step(kind, rows, vectors, &c, k);
     }
   }
-  UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < vectors; v++) {
-      const i32v whole = AS(i32v, c.sums[r][v]) - c.of_zeros[v];
-      store_f32(out + r * stride + v * LANES, kind == SCALED_HALVES ? CONVERT(whole, f32v) * scales[r] : AS(f32v, whole), LANES);
-    }
+  store_sums(kind, rows, vectors, &c, out, stride, p->scales);
 }
 
 /* One copy for each size of tile, so that edges cost only what they compute. TILE_WIDTHS has a bit for each number of

@@ -12,7 +12,7 @@ from ilc.passes.ir.parameters import Window
 from ilc.targets.codegen import views
 from ilc.targets.codegen.builder import Builder
 from ilc.targets.codegen.kernels import Patches, Rows, Sweep
-from ilc.targets.codegen.operators.products import add_routine, pack_panels
+from ilc.targets.codegen.operators.products import add_image_routine, pack_panels
 from ilc.targets.codegen.scalars import F32, I32, U8, Expr
 from ilc.targets.codegen.views import View
 
@@ -53,11 +53,7 @@ def _rows(b: Builder, x: View, windows: Sequence[Window], rectangle: tuple[int, 
 
 
 def _added(b: Builder, routine: Patches) -> View:
-    result = b.empty(F32 if routine.rows.buffer.dtype == F32 else I32, b.shape, [0, 2, 3, 1])
-    add_routine(
-        b, routine, views.stored_in(result.element.detail, (1, b.shape[0] * sizes.product(b.shape[2:]), b.shape[1]))
-    )
-    return result
+    return add_image_routine(b, routine, F32 if routine.rows.buffer.dtype == F32 else I32)
 
 
 def depthwise(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Expr) -> View | None:

@@ -15,7 +15,7 @@ from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.kernels import INTEGER_TILE, TILE, Product, Rows, Store, Tiled, tile_offset
 from ilc.targets.codegen.operators import blocks, integers
 from ilc.targets.codegen.operators.table import NotLowered, operator
-from ilc.targets.codegen.scalars import F32, I8, I32, U8, Buffer
+from ilc.targets.codegen.scalars import F32, I8, I32, U8, Buffer, DType
 from ilc.targets.codegen.views import View, estimate, view
 
 # Fewer would not repay the time to compile a microkernel of their own.
@@ -66,6 +66,14 @@ def add_routine(b: Builder, routine: Tiled, result: View) -> None:
     target = result[counters]
     tile = scalars.load(TILE if result.dtype == F32 else INTEGER_TILE, tile_offset(*counters[1:]))
     b.add(Store(counters, target.detail, target.indices[0], tile), routine)
+
+
+def add_image_routine(b: Builder, routine: Tiled, dtype: DType) -> View:
+    """The same for a convolution with no groups. Its result has a row for each pixel, and so is channels-last."""
+    images, features, *sides = b.shape
+    result = b.empty(dtype, b.shape, [0, *range(2, len(b.shape)), 1])
+    add_routine(b, routine, views.stored_in(result.element.detail, (1, images * sizes.product(sides), features)))
+    return result
 
 
 def multiply(b: Builder, rows: Rows, matrices: View, which: Callable[[Dim], Dim], result: View) -> None:

@@ -14,7 +14,7 @@ from ilc.passes.ir.sizes import Dim, Shape
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.builder import Builder
 from ilc.targets.codegen.kernels import Rows, Store
-from ilc.targets.codegen.operators import integers, patches
+from ilc.targets.codegen.operators import direct, integers, patches
 from ilc.targets.codegen.operators.elementwise import FUNCTIONS, absolute
 from ilc.targets.codegen.operators.products import multiply
 from ilc.targets.codegen.operators.reductions import per_channel
@@ -165,6 +165,8 @@ def _convolution(b: Builder, group: int, attrs: dict[str, Any], blank: Expr, x: 
     if channels == 1 and group > 1:
         return patches.depthwise(b, x, w, windows, blank) or _depthwise(b, x, w, partial(_forward, windows), blank)
     if group == 1 and (result := patches.winograd(b, x, w, windows, blank)):
+        return result
+    if group == 1 and channels < _FEW_CHANNELS and (result := direct.convolve(b, x, w, windows, blank)):
         return result
 
     last, taps, run = windows[-1], tuple(kernel), channels

@@ -1,0 +1,76 @@
+/* Convolutions of few channels, such as a network's first, whose taps are too short to be runs of a product.
+ *
+ * Generated code stages what a piece of one output line reads: a line of words for each plane, where a plane is a channel
+ * on one line of the filter, or several of them if a word holds several. A tile's pixels then lie at constant offsets, so
+ * there is no padded image and there are no pointers to rows. */
+#pragma once
+#include "microkernel.h"
+
+typedef struct {
+  const job *job;
+  tile_function *stage, *blank; /* the batch is a line of the output, a row is a plane, and columns are the input's */
+  void (*compute)(const job *, const word *staged, i64 pixel, i64 count);
+  i64 pixels, width;             /* of the output */
+  i64 input_width, step, before; /* along a line */
+  i64 planes, pitch, piece;      /* `pitch` words of each plane serve `piece` pixels */
+  i64 work;                      /* of a pixel */
+} direct;
+
+/* What is constant in `compute`. */
+typedef struct {
+  contents kind;
+  int planes, pitch, window, step, dilation, columns;
+  tile_function *settle, *finish; /* the epilogue, inlined for whole tiles and called for the last */
+} direct_form;
+
+static i64 direct_scratch(i64 words) { return words * sizeof(word); }
+
+INLINE void direct_panel(const direct_form f, const job *job, const word *panel, const word *staged, i64 pixel, i64 count,
+                         i64 column, const int columns) {
+  const int vectors = ceil_div(columns, LANES);
+  for (; count > 0; count -= TILE_ROWS, pixel += TILE_ROWS, staged += TILE_ROWS * f.step) {
+    f32 sums[TILE_ROWS * TILE_COLUMNS], spilled[TILE_ROWS * TILE_COLUMNS];
+    cursor c = {.panel = panel};
+    for (const word *line = staged; line < staged + f.planes * f.pitch; line += f.pitch) {
+      UNROLLED for (int r = 0; r < TILE_ROWS; r++) c.run[r] = line + r * f.step;
+      for (int tap = 0; tap < f.window; tap++) multiply_step(f.kind, TILE_ROWS, vectors, &c, tap * f.dilation);
+    }
+    if (count >= TILE_ROWS) {
+      store_sums(f.kind, TILE_ROWS, vectors, &c, sums, TILE_COLUMNS, 0);
+      f.settle(job, (tile){sums, TILE_COLUMNS, 0, pixel, TILE_ROWS, column, columns});
+    } else {
+      store_sums(f.kind, TILE_ROWS, vectors, &c, spilled, TILE_COLUMNS, 0);
+      f.finish(job, (tile){spilled, TILE_COLUMNS, 0, pixel, count, column, columns});
+    }
+  }
+}
+
+INLINE void direct_piece(const direct_form f, const job *job, const word *weights, const word *staged, i64 pixel, i64 count) {
+  const int rest = f.columns % TILE_COLUMNS, depth = f.planes * f.window;
+  i64 column = 0;
+  for (; column < f.columns - rest; column += TILE_COLUMNS)
+    direct_panel(f, job, weights + column * depth, staged, pixel, count, column, TILE_COLUMNS);
+  if (rest) direct_panel(f, job, weights + column * depth, staged, pixel, count, column, rest);
+}
+
+static void direct_tasks(const void *context, i64 begin, i64 end, void *scratch) {
+  const direct *d = context;
+  const i64 pieces = ceil_div(d->width, d->piece), first_line = d->job->first_pixel / d->width;
+  f32 *const staged = scratch;
+  for (i64 task = begin; task < end; task++) {
+    const i64 line = first_line + task / pieces, x = task % pieces * d->piece, left = x * d->step - d->before;
+    /* The words from `from` to `to` are the input's. The rest are padding, and stay so from line to line. */
+    const i64 from = min(max(-left, 0), d->pitch), to = min(max(d->input_width - left, from), d->pitch);
+    if (task == begin || pieces > 1) {
+      d->blank(d->job, (tile){staged, d->pitch, line, 0, d->planes, 0, from});
+      d->blank(d->job, (tile){staged + to, d->pitch, line, 0, d->planes, 0, d->pitch - to});
+    }
+    d->stage(d->job, (tile){staged + from, d->pitch, line, 0, d->planes, left + from, to - from});
+    d->compute(d->job, staged, line * d->width + x, min(d->piece, d->width - x));
+  }
+}
+
+static __attribute__((noinline)) void run_direct(direct d) {
+  const i64 pixels = d.job->pixels ?: d.pixels;
+  if (pixels) parallel_for(d.job, direct_tasks, &d, pixels / d.width * ceil_div(d.width, d.piece), pixels * d.work);
+}
