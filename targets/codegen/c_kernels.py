@@ -33,6 +33,7 @@ _TASKS = f"void {NAME}_tasks(const void *context, i64 begin, i64 end, void *scra
 # A longer innermost loop is cut into pieces, so that threads can share it.
 _PIECE = 4096
 _FEW_CHANNELS = (2, 3, 4)
+_FEW_TAPS = 24
 # Roughly the vector instructions in a function of c/math.h; everything else counts as one.
 _MATH_COST = 20
 _MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sin", "tanh")
@@ -253,7 +254,7 @@ def _rows_function(name: str, rows: Rows, context: Context) -> str:
     with ExitStack() as loops:
         loops.enter_context(function.loop(row, "first", "first + count"))
         for tap in taps:
-            loops.enter_context(function.loop(tap))
+            loops.enter_context(function.loop(tap, few=tap is taps[-1] and sizes.at_most(extent(tap), _FEW_TAPS)))
         pointer = f"&{function.pointer(rows.buffer)}[{function.size(rows.offset)}]"
         if rows.zeros:
             inside = " & ".join(f"({function.size(value)} >= 0)" for value in rows.inside)
