@@ -8,7 +8,7 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Atom, Dim
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.c_function import Context, Function
-from ilc.targets.codegen.chains import line_bytes, rooms, sweep_of
+from ilc.targets.codegen.chains import line_bytes, rings, rooms, sweep_of
 from ilc.targets.codegen.kernels import (
     TILE_COLUMN,
     TILE_ROW,
@@ -363,7 +363,8 @@ def _block_product(product: BlockProduct, store: Store, context: Context) -> str
 def _chain(chain: Chain, context: Context) -> str:
     entry, rows = Function(context), []
     texts = [_text(link, context).replace(NAME, f"{NAME}_{n}") for n, link in enumerate(chain.links)]
-    for n, (link, room) in enumerate(zip(chain.links, [*rooms(chain.links, chain.band), 0], strict=True)):
+    held = [*zip(rooms(chain.links, chain.band), rings(chain.links, chain.band), strict=True), (0, 0)]
+    for n, link in enumerate(chain.links):
         down, width = sweep_of(link).down, sweep_of(link).width
         numbers = (
             context.operands[link.store.buffer],
@@ -373,7 +374,7 @@ def _chain(chain: Chain, context: Context) -> str:
             down.span,
             down.stride,
             down.before,
-            room,
+            *held[n],
         )
         rows.append(f"{{{NAME}_{n}, {', '.join(map(entry.size, numbers))}}}")
     pixels, last = chain.links[-1].store.shape[1], sweep_of(chain.links[-1])

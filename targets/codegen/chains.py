@@ -35,14 +35,32 @@ def line_bytes(link: Kernel) -> Dim:
     return sweep_of(link).width * link.store.shape[2] * link.store.buffer.dtype.itemsize
 
 
-def rooms(links: Sequence[Kernel], band: int) -> list[Dim]:
-    """For the lines of each link but the last that one band needs, and for reading a little past them."""
+def _held_lines(links: Sequence[Kernel], band: int) -> list[int]:
+    """Of each link but the last, for one band."""
     found = []
-    for reader, writer in zip(links[:0:-1], links[-2::-1], strict=True):
+    for reader in links[:0:-1]:
         down = sweep_of(reader).down
-        band = (band - 1) * down.stride + down.span
-        found.append((sizes.ceil_divide(band * line_bytes(writer), ALIGNMENT) + 1) * ALIGNMENT)
+        found.append(band := (band - 1) * down.stride + down.span)
     return found[::-1]
+
+
+def rooms(links: Sequence[Kernel], band: int) -> list[Dim]:
+    """In bytes, for those lines and for reading a little past them."""
+    held = zip(links, _held_lines(links, band), strict=False)
+    return [(sizes.ceil_divide(lines * line_bytes(link), ALIGNMENT) + 1) * ALIGNMENT for link, lines in held]
+
+
+def rings(links: Sequence[Kernel], band: int) -> list[int]:
+    """The same lines, if some must stay from one band to the next, and otherwise 0."""
+    windows = [sweep_of(link).down for link in links[1:]]
+    return [lines * (down.span > down.stride) for lines, down in zip(_held_lines(links, band), windows, strict=True)]
+
+
+def _reading_ring(link: Kernel, lines: int) -> Kernel:
+    assert isinstance(link.routine, Product | Patches)
+    rows, sweep = link.routine.rows, sweep_of(link)
+    laps = sweep.line // lines if lines else 0
+    return replace(link, routine=replace(link.routine, rows=replace(rows, offset=rows.offset - laps * lines * sweep.input_line)))
 
 
 def link_convolutions(program: Program, typical: dict[str, int]) -> Program:
@@ -70,7 +88,8 @@ def link_convolutions(program: Program, typical: dict[str, int]) -> Program:
     def joined(links: list[Kernel]) -> Kernel:
         band = max((n for n in range(1, _MOST_LINES + 1) if size(sum(rooms(links, n))) <= _BAND_BYTES), default=1)
         nodes = tuple(dict.fromkeys(name for link in links for name in link.nodes))
-        return Kernel(links[-1].store, nodes, Chain(tuple(links), band)) if links[1:] else links[0]
+        readers = map(_reading_ring, links[1:], rings(links, band))
+        return Kernel(links[-1].store, nodes, Chain((links[0], *readers), band)) if links[1:] else links[0]
 
     runs: list[Step | list[Kernel]] = []
     for step in program.steps:

@@ -45,6 +45,7 @@ class Sweep:
     down: Window
     width: Dim  # of the output
     input_line: Dim  # in elements
+    line: Dim = 0  # that a row's tap reads, counted through all the images
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 /* Convolutions that follow one another, a band of lines at a time, so that what passes between them stays in the cache.
  *
- * A link's output is a window on the image, which slides down it. Its kernel is the ordinary one: it is told which
- * pixels to make, and given the address that the whole image would have. */
+ * A link's kernel is the ordinary one: it is told which pixels to make, and given the address that the whole image would
+ * have. Where the reader's windows overlap, the lines lie in a ring, and the reader's pointers go round it. */
 #pragma once
 #include "depthwise.h"
 #include "direct.h"
@@ -15,6 +15,7 @@ typedef struct {
   i64 height, width, line_bytes; /* of the output */
   i64 window, step, before;      /* down the input */
   i64 room;                      /* in bytes, for the lines of one band */
+  i64 ring;                      /* in lines, or 0 if each band starts at the top of the room */
 } link;
 
 typedef struct {
@@ -27,11 +28,23 @@ static i64 chain_scratch(i64 room, i64 staged, i64 taps, i64 byte_depth) {
   return room + direct_scratch(staged) + product_scratch(taps, byte_depth) + depthwise_scratch(taps);
 }
 
+/* Leaves the output's operand as its reader wants it. Lines are counted through all the images. */
+static void make_lines(const link *each, job *own, void **operands, char *room, i64 top, i64 end) {
+  for (i64 past; top < end; top = past) {
+    const i64 at_start = each->ring ? top - top % each->ring : top;
+    past = each->ring ? min(end, at_start + each->ring) : end;
+    if (room) operands[each->output] = (void *)((__UINTPTR_TYPE__)room - at_start * each->line_bytes);
+    own->first_pixel = top * each->width, own->pixels = (past - top) * each->width;
+    if (own->pixels) each->kernel(own);
+  }
+  if (each->ring) operands[each->output] = room;
+}
+
 static void chain_tasks(const void *context, i64 begin, i64 end, void *scratch) {
   const chain *c = context;
   const link *last = c->links + c->count - 1;
   void *operands[MAX_OPERANDS];
-  char *lines[MOST_LINKS];
+  char *lines[MOST_LINKS] = {0};
   job own = *c->job;
   __builtin_memcpy(operands, own.operands, c->operands * sizeof(void *));
   own.operands = operands, own.threads = 1, own.scratch = scratch;
@@ -39,25 +52,20 @@ static void chain_tasks(const void *context, i64 begin, i64 end, void *scratch) 
 
   for (i64 task = begin; task < end; task++) {
     const i64 image = task / c->parts, part = task % c->parts, bottom = last->height * (part + 1) / c->parts;
-    struct { i64 top, end; } held[MOST_LINKS] = {0}, wanted[MOST_LINKS];
+    struct { i64 top, end; } wanted[MOST_LINKS];
+    i64 made[MOST_LINKS] = {0};
     for (i64 top = last->height * part / c->parts; top < bottom; top += c->band) {
       wanted[c->count - 1].top = top, wanted[c->count - 1].end = min(top + c->band, bottom);
       for (int i = c->count - 1; i > 0; i--) {
         const link *reader = c->links + i;
+        wanted[i].top = max(wanted[i].top, made[i]);
         wanted[i - 1].top = max(wanted[i].top * reader->step - reader->before, 0);
         wanted[i - 1].end = min((wanted[i].end - 1) * reader->step - reader->before + reader->window, reader[-1].height);
       }
       for (int i = 0; i < c->count; i++) {
-        const link *each = c->links + i;
-        const i64 from = max(held[i].end, wanted[i].top), origin = image * each->height;
-        if (each != last) {
-          if (from > wanted[i].top)
-            __builtin_memmove(lines[i], lines[i] + (wanted[i].top - held[i].top) * each->line_bytes, (from - wanted[i].top) * each->line_bytes);
-          operands[each->output] = (void *)((__UINTPTR_TYPE__)lines[i] - (origin + wanted[i].top) * each->line_bytes);
-        }
-        own.first_pixel = (origin + from) * each->width, own.pixels = (wanted[i].end - from) * each->width;
-        if (own.pixels > 0) each->kernel(&own);
-        held[i] = wanted[i];
+        const i64 origin = image * c->links[i].height;
+        make_lines(c->links + i, &own, operands, lines[i], origin + max(made[i], wanted[i].top), origin + wanted[i].end);
+        made[i] = wanted[i].end;
       }
     }
   }

@@ -9,6 +9,7 @@ import numpy as np
 from ilc.passes.ir import sizes
 from ilc.passes.ir.graph import Array
 from ilc.passes.ir.parameters import Window
+from ilc.passes.ir.sizes import Dim
 from ilc.targets.codegen import views
 from ilc.targets.codegen.builder import Builder
 from ilc.targets.codegen.kernels import Patches, Rows, Sweep
@@ -29,13 +30,14 @@ _FEWEST_CHANNELS, _FEW_VALUES = 16, 32
 _STRIPS, _WIDEST_WINDOW = (8, 7, 6, 5, 4), 7
 
 
-def sweep_over(x: View, windows: Sequence[Window]) -> Sweep | None:
+def sweep_over(x: View, windows: Sequence[Window], image: Dim, y: Dim) -> Sweep | None:
     """If x is a whole channels-last image, and every line of the output reads some of it."""
     if len(windows) != 2 or x.element.op != "load" or x.element.detail.count != sizes.product(x.shape):
         return None
     down, is_whole = windows[0], views.stored_in(x.element.detail, x.shape, [0, 2, 3, 1]).element is x.element
     reads_some = sizes.at_most(down.before + 1, down.span) and sizes.at_most(down.after + 1, down.span)
-    return Sweep(down, windows[1].count, x.shape[1] * x.shape[3]) if is_whole and reads_some else None
+    sweep = Sweep(down, windows[1].count, x.shape[1] * x.shape[3], image * down.size + y)
+    return sweep if is_whole and reads_some else None
 
 
 def _rows(b: Builder, x: View, windows: Sequence[Window], rectangle: tuple[int, int], blank: Expr) -> Rows:
@@ -47,9 +49,11 @@ def _rows(b: Builder, x: View, windows: Sequence[Window], rectangle: tuple[int, 
         w.position(place * side, tap) for w, place, side, tap in zip(windows, places, rectangle, taps, strict=True)
     ]
     inside = [value for window, at in zip(windows, source, strict=True) for value in (at, window.size - 1 - at)]
-    start, tested = b.contiguous(x, 1)[(image, 0, *source)], tuple(x for x in inside if not sizes.at_most(0, x))
+    x = b.contiguous(x, 1)
+    start, tested = x[(image, 0, *source)], tuple(value for value in inside if not sizes.at_most(0, value))
     zeros = b.filled(views.estimate(x.shape[1]), blank) if tested else None
-    return Rows(counters, x.shape[1], start.detail, start.indices[0], tested, zeros)
+    sweep = sweep_over(x, windows, image, source[0]) if rectangle[0] == 1 else None
+    return Rows(counters, x.shape[1], start.detail, start.indices[0], tested, zeros, sweep)
 
 
 def _added(b: Builder, routine: Patches) -> View:
@@ -70,8 +74,7 @@ def depthwise(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Ex
         return None
     width, by_tap = b.estimate(windows[1].count), w.constant[:, 0].transpose(1, 2, 0).astype(F32)
     strip = min(_STRIPS, key=lambda length: -(-width // length) * (length + 2))
-    x, window = b.contiguous(x, 1), (windows[0].kernel, windows[1].kernel)
-    rows = replace(_rows(b, x, windows, (1, strip), blank), sweep=sweep_over(x, windows))
+    rows, window = _rows(b, x, windows, (1, strip), blank), (windows[0].kernel, windows[1].kernel)
     return _added(
         b,
         Patches(
