@@ -187,4 +187,4 @@ MICROKERNEL(multiply_any_bytes, ANY_BYTES)
 MICROKERNEL(multiply_small_bytes, SMALL_BYTES)
 
 /* The rows of the next tile, when `left` remain for `tiles`. Even tiles avoid a last one too thin to hide latency. */
-INLINE int even_share(i64 left, i64 tiles) { return left >= tiles * TILE_ROWS ? TILE_ROWS : ceil_div(left, tiles); }
+INLINE int even_share(i64 left, i64 tiles) { return left > tiles * (TILE_ROWS - 1) ? TILE_ROWS : ceil_div(left, tiles); }

@@ -101,7 +101,7 @@ static void multiply_whole_rows(const product *p, const word *const *rows, const
   tile_product t = {.row_stride = p->taps, .taps = p->taps, .depth = p->depth, .sums_stride = room, .ahead = (char *)sums};
   where.values = sums, where.stride = room, where.columns = p->columns;
   for (i64 row = first, left = ceil_div(where.rows, TILE_ROWS); left; left--) {
-    const int count = even_share(past - row, left);
+    const int count = p->settle_rows ? min(TILE_ROWS, past - row) : even_share(past - row, left);
     t.rows = rows + (row - first) * p->taps;
     if (p->settle_rows && count == TILE_ROWS && row == where.row) {
       t.panel = weights;
