@@ -106,20 +106,28 @@ INLINE const f32 *as_halves(const f32 *x, i64 length, f32v factor, f32 *words) {
   return words;
 }
 
-/* Turns scores into weights, and returns what makes them sum to 1. That is infinite for a row that is all -inf. */
-INLINE f32v exponentiate(f32 *scores, i64 count) {
-  f32v peak = -0x1.fffffep127f, total = 0;
-  FOR_VECTORS(i, 0, count, {
-    const f32v x = first_lanes(lanes) ? load_f32(scores + i, LANES) : peak;
-    peak = x > peak ? x : peak;
-  })
-  peak = ACROSS_LANES(larger_f32, peak);
-  FOR_VECTORS(i, 0, count, {
-    const f32v weights = first_lanes(lanes) ? exp_of_difference(load_f32(scores + i, LANES) - peak) : 0;
-    store_f32(scores + i, weights, LANES);
-    total += weights;
-  })
-  return 1 / ACROSS_LANES(add_f32, total);
+/* Turns rows of scores into weights, and finds what makes each sum to 1. That is infinite for a row that is all -inf.
+ * Each step goes through all the rows, so that the processor has others to work on while one waits. */
+INLINE void exponentiate(f32 *scores, i64 stride, int rows, i64 count, f32 *scales) {
+  f32v totals[TILE_ROWS];
+  for (int r = 0; r < rows; r++) {
+    f32v peak = -0x1.fffffep127f;
+    FOR_VECTORS(i, 0, count, {
+      const f32v x = first_lanes(lanes) ? load_f32(scores + r * stride + i, LANES) : peak;
+      peak = x > peak ? x : peak;
+    })
+    scales[r] = ACROSS_LANES(larger_f32, peak)[0];
+  }
+  for (int r = 0; r < rows; r++) {
+    f32v peak = scales[r], total = 0;
+    FOR_VECTORS(i, 0, count, {
+      const f32v weights = first_lanes(lanes) ? exp_of_difference(load_f32(scores + r * stride + i, LANES) - peak) : 0;
+      store_f32(scores + r * stride + i, weights, LANES);
+      total += weights;
+    })
+    totals[r] = total;
+  }
+  for (int r = 0; r < rows; r++) scales[r] = 1 / ACROSS_LANES(add_f32, totals[r])[0];
 }
 
 /* A row with no weights gives 0 if it is the mask that hides every key, and NaN if the products themselves were -inf.
@@ -141,7 +149,7 @@ INLINE void attention_tasks(const int halves, const attention *a, i64 begin, i64
   const f32 **located = (const f32 **)(narrowed + TILE_ROWS * query_room), *queries[TILE_ROWS], *weights[TILE_ROWS];
   for (int r = 0; r < TILE_ROWS; r++) weights[r] = scores + r * key_room;
   const f32 limit = __builtin_sqrtf(0x1p31f / (a->depth + 2)) - 1; /* of queries and keys */
-  f32v key_factor = 1, value_factor = 1;
+  f32 key_factor = 1, value_factor = 1;
 
   for (i64 task = begin; task < end; task++) {
     const i64 batch = task / a->blocks, first = task % a->blocks * a->block_rows;
@@ -158,23 +166,22 @@ INLINE void attention_tasks(const int halves, const attention *a, i64 begin, i64
     }
     for (i64 row = first, left = ceil_div(past - first, TILE_ROWS); left; left--) {
       const int count = even_share(past - row, left);
-      f32v scales[TILE_ROWS];
+      f32 scales[TILE_ROWS], factors[TILE_ROWS];
       a->locate_queries(a->job, batch, row, count, queries);
+      for (int r = 0; halves && r < count; r++) factors[r] = factor_for(queries + r, 1, a->depth, limit);
       for (int r = 0; halves && r < count; r++) {
-        const f32v factor = factor_for(queries + r, 1, a->depth, limit);
-        queries[r] = as_halves(queries[r], a->depth, factor, narrowed + r * query_room);
-        units[r] = unit_of(factor[0] * key_factor[0]);
+        queries[r] = as_halves(queries[r], a->depth, factors[r], narrowed + r * query_room);
+        units[r] = unit_of(factors[r] * key_factor);
       }
       multiply_rows(queries, count, a->depth, keys, a->keys, scores, halves ? units : 0);
       if (a->keys) a->score(a->job, (tile){scores, key_room, batch, row, count, 0, a->keys});
-      for (int r = 0; r < count; r++) {
-        scales[r] = exponentiate(scores + r * key_room, a->keys);
-        if (scales[r][0] == INFINITE) scales[r] = a->keys ? scale_of_empty_row(a, scores + r * key_room, batch, row + r) : 0;
-      }
+      exponentiate(scores, key_room, count, a->keys, scales);
+      for (int r = 0; r < count; r++)
+        if (scales[r] == INFINITE) scales[r] = a->keys ? scale_of_empty_row(a, scores + r * key_room, batch, row + r) : 0;
       for (int r = 0; halves && r < count; r++) {
-        const f32v factor = scales[r] > 0 ? smaller_f32(scales[r] * (WEIGHT_BUDGET - a->keys / 2), 32767) : 1;
+        const f32 most = scales[r] * (WEIGHT_BUDGET - a->keys / 2), factor = most > 32767 ? 32767 : most > 0 ? most : 1;
         as_halves(weights[r], key_room, factor, scores + r * key_room);
-        units[r] = scales[r][0] * unit_of(factor[0] * value_factor[0]);
+        units[r] = scales[r] * unit_of(factor * value_factor);
       }
       multiply_rows(weights, count, a->keys, values, a->width, results, halves ? units : 0);
       for (int r = 0; !halves && r < count; r++)

@@ -23,9 +23,9 @@ INLINE f32v load_pairs(const f32 *x, i64 word, i64 length, f32v factor) {
 INLINE f32 unit_of(f32 factor) { return factor > 0 ? 1 / factor : __builtin_nanf(""); }
 
 /* What makes the largest size in these rows `limit`. It is 0 or NaN if they are not all finite. */
-INLINE f32v factor_for(const f32 *const *rows, i64 count, i64 length, f32 limit) {
+INLINE f32 factor_for(const f32 *const *rows, i64 count, i64 length, f32 limit) {
   i32v peak = AS(i32, 1e-30f); /* as integers, sizes keep their order and NaN is the largest */
   for (i64 row = 0; row < count; row++)
     FOR_VECTORS(i, 0, length, peak = larger_i32(peak, AS(i32v, load_f32(rows[row] + i, lanes)) & 0x7fffffff);)
-  return limit / AS(f32v, ACROSS_LANES(larger_i32, peak));
+  return limit / AS(f32v, ACROSS_LANES(larger_i32, peak))[0];
 }

@@ -61,12 +61,12 @@ static void attend_rows(const paged *a, i64 token, i64 head, i64 first_row, int 
     t.ahead = (const char *)(t.panel + PAGE_TOKENS * a->depth); /* the values, which are read next */
     multiply_floats(count, KEY_PANEL / LANES, &t);
   }
-  f32v scales[TILE_ROWS];
+  f32 scales[TILE_ROWS];
   for (int r = 0; r < count; r++) {
     f32 *row = scores + r * room;
     const i64 seen = a->positions[token] + (first_row + r) / group + 1;
     for (i64 i = 0; i < seen; i += LANES) store_f32(row + i, load_f32(row + i, LANES) * a->scale, LANES);
-    scales[r] = exponentiate(row, seen);
+    exponentiate(row, room, 1, seen, scales + r);
     for (i64 i = seen; i < length; i++) row[i] = 0;
     rows[r] = row;
   }
