@@ -336,7 +336,8 @@ def _direct(direct: Direct, store: Store, context: Context) -> str:
     callbacks = {
         "stage": _tile_function("stage", direct.stage, context),
         "blank": _tile_function("blank", direct.blank, context),
-        "compute": epilogues + compute.text(f"void {NAME}_compute(const job *job, const word *staged, i64 pixel, i64 count)"),
+        "compute": epilogues
+        + compute.text(f"void {NAME}_compute(const job *job, const word *staged, i64 pixel, i64 count)"),
     }
     fields = {
         "pixels": pixels,

@@ -60,7 +60,9 @@ def _reading_ring(link: Kernel, lines: int) -> Kernel:
     assert isinstance(link.routine, Product | Patches)
     rows, sweep = link.routine.rows, sweep_of(link)
     laps = sweep.line // lines if lines else 0
-    return replace(link, routine=replace(link.routine, rows=replace(rows, offset=rows.offset - laps * lines * sweep.input_line)))
+    return replace(
+        link, routine=replace(link.routine, rows=replace(rows, offset=rows.offset - laps * lines * sweep.input_line))
+    )
 
 
 def link_convolutions(program: Program, typical: dict[str, int]) -> Program:

@@ -103,7 +103,7 @@ class Patches:
 
 @dataclass(frozen=True)
 class Direct:
-    """A convolution of few channels. `stage` and `blank` write what it reads, by output line, plane and input column."""
+    """A convolution of few channels. `stage` and `blank` write what it reads, by output line, plane and column."""
 
     stage: Store
     blank: Store

@@ -1,4 +1,4 @@
-"""Winograd's algorithm, the depthwise routine, chains, and tuning."""
+"""Winograd's algorithm, the depthwise and direct routines, chains, and tuning."""
 
 from collections import Counter
 from dataclasses import replace
@@ -69,6 +69,43 @@ def test_depthwise(g, isa):
         assert_same(model.run(feeds), reference(g.model(), feeds))
 
 
+def first_layers(g):
+    """Each on an input of its own, and the sizes to try them at. The widest line takes several pieces."""
+    for channels, features, kernel, attrs in (
+        (3, 70, [7, 7], {"strides": [2, 2], "pads": [3] * 4}),
+        (1, 5, [2, 3], {"dilations": [2, 3], "pads": [4, 9, 0, 8]}),
+        (15, 32, [1, 2], {"strides": [2, 3], "auto_pad": "SAME_LOWER"}),
+        (2, 17, [5], {"pads": [1, 3]}),
+        (4, 8, [2, 3, 3], {"pads": [1] * 6}),
+    ):
+        sides = ["d", "h", "w"][-len(kernel) :]
+        x = g.given(g.rand(2, channels, *[3] * len(kernel)), ["n", channels, *sides])
+        g.output(g.Relu(g.Conv(x, g.rand(features, channels, *kernel, scale=0.1), g.rand(features), **attrs)))
+    sizes = ((0, 1, 4, 4), (1, 1, 1, 1), (3, 2, 9, 31), (1, 1, 2, 3001))
+    return [resized_feeds(g, **dict(zip("ndhw", each, strict=True))) for each in sizes]
+
+
+@each_isa
+def test_few_channels_are_read_from_their_planes(g, isa):
+    trials = first_layers(g)
+    trials[2]["x0"][1, 2, 4, 30] = np.nan  # at the end of a line, beside what the next line's padding replaces
+    assert kinds(check(g, *trials, cpu=isa))["direct"] == 5
+
+
+def test_the_direct_routine_stays_inside_its_buffers(g, sanitized):  # noqa: F811
+    trials = first_layers(g)
+    model = sanitized(g, target="cpu-int8", calibration=trials[2:3])
+    assert kinds(model)["integer direct"]
+    for feeds in trials:
+        found = model.run(feeds)
+        assert_same(run_export(["./checked"], model.manifest, feeds, found), found)
+
+
+def test_few_channels_that_lie_together_are_a_product(g):
+    g.output(conv(g, g.Transpose(g.given(g.rand(2, 9, 14, 3)), perm=[0, 3, 1, 2]), 3, 20, 3))
+    assert set(kinds(check(g))) == {"loops", "product"}
+
+
 @each_isa
 def test_planes_are_interleaved(g, isa):
     for channels, dtype in ((2, np.int64), (3, np.uint8), (3, np.float32), (4, np.float32)):
@@ -99,6 +136,7 @@ def test_chains_change_no_bit(g, target, isa, monkeypatch):
     monkeypatch.setattr(pipeline, "link_convolutions", lambda program, typical: program)
     plain = compiled(g, target, **options)
     assert kinds(models[0])["chain"] >= 2 and not kinds(plain)["chain"]
+    assert any(kind.endswith("direct") for kind in kinds(plain) - kinds(models[0]))
     for feeds, model in product(trials, models):
         np.testing.assert_array_equal(*(next(iter(each.run(feeds).values())) for each in (model, plain)))
     if target == "cpu":

@@ -99,7 +99,9 @@ def test_convolutions_are_exact(g, isa):
             np.int32
         )
     g.output(*wanted)
-    assert_same(compiled(g, cpu=isa).run(g.feeds), wanted)
+    model = compiled(g, cpu=isa)
+    assert_same(model.run(g.feeds), wanted)
+    assert {"integer direct", "integer product", "integer depthwise"} <= kinds(model)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in RUNNABLE_ISAS if isa != "portable"])

@@ -33,7 +33,10 @@ def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Exp
     per_word = 1 if x.dtype == F32 else 2 if b.isa.dot == "halves" else 4
     planes = -(-math.prod(terms) // per_word)
     piece = _piece(b, along, _STAGED // planes)
-    if piece < min(b.estimate(along.count), 2 * b.isa.tile_rows) or planes * along.kernel * len(w.constant) > _MOST_WEIGHTS:
+    if (
+        piece < min(b.estimate(along.count), 2 * b.isa.tile_rows)
+        or planes * along.kernel * len(w.constant) > _MOST_WEIGHTS
+    ):
         return None
 
     x, lines = b.evaluated(x), (b.shape[0], *b.shape[2:-1])

@@ -78,7 +78,15 @@ def _convolve(
     by_group = views.stored_in(result.element.detail, (groups, sizes.product(pixels), features), [1, 0, 2])
     multiply(
         b,
-        Rows(counters, run, start.detail, start.indices[0], tested, zeros, patches.sweep_over(x, windows, image, source[0])),
+        Rows(
+            counters,
+            run,
+            start.detail,
+            start.indices[0],
+            tested,
+            zeros,
+            patches.sweep_over(x, windows, image, source[0]),
+        ),
         weights,
         lambda g: g,
         by_group,
