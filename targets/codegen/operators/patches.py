@@ -24,7 +24,8 @@ _TRANSFORM_COST, _SUM_COST = 10, 4
 _WORTHWHILE = 0.8
 # For bytes, fitted on a Skylake core to layers of 7 to 56 pixels a side: the same moves, and a filter's, once a block.
 _WHOLE_TRANSFORM_COST, _FILTER_COST, _BLOCK = 20, 10, 24
-_DOT_INSTRUCTIONS = {"vnni": (1, 1), "pairs": (2, 2.5), "halves": (2, 4)}  # for a word of halves, and one of bytes
+# A word of halves, and one of bytes. VNNI's is one instruction, but on Zen 4 the transforms have twice its pipes.
+_DOT_COSTS = {"vnni": (1.6, 1.7), "pairs": (2, 2.5), "halves": (2, 4)}
 _LARGEST_WHOLE_SUM = 2**25  # see c/whole_domain.h
 _FEWEST_CHANNELS, _FEW_VALUES = 16, 32
 _STRIPS, _WIDEST_WINDOW = (8, 7, 6, 5, 4), 7
@@ -100,9 +101,10 @@ def _winograd_of_bytes(b: Builder, x: View, weights: Array, windows: Sequence[Wi
     features, channels = weights.shape[:2]
     if not b.isa.multiplies_halves or channels % 2 or channels < 2 * b.isa.lanes:
         return None
+    if b.choices.winograd(b.node.name, _best_side_for_bytes(b, features, channels)) != 4:
+        return None
     one_sided = max(np.maximum(sign * weights.astype(np.int16), 0).sum((1, 2, 3)).max() for sign in (1, -1))
-    side = b.choices.winograd(b.node.name, _best_side_for_bytes(b, features, channels))
-    if side != 4 or 255 * one_sided >= _LARGEST_WHOLE_SUM:
+    if 255 * one_sided >= _LARGEST_WHOLE_SUM:
         return None
     pairs = np.ascontiguousarray(weights.reshape(features, channels // 2, 2, 9).transpose(1, 3, 0, 2))
     packed = pack_panels(b, b.constant(pairs.view(np.int16).reshape(1, -1, features)))
@@ -116,7 +118,7 @@ def _rectangles(b: Builder, side: int) -> int:
 
 def _best_side_for_bytes(b: Builder, features: int, channels: int) -> int:
     """4, or 0 for a plain product. Costs are in instructions, for a vector of features and two channels."""
-    for_halves, for_bytes = _DOT_INSTRUCTIONS[b.isa.dot]
+    for_halves, for_bytes = _DOT_COSTS[b.isa.dot]
     count, transforms = _rectangles(b, 4), _WHOLE_TRANSFORM_COST * (1 / channels + 1 / features)
     cost = 36 * (count * (for_halves + transforms) + max(1, count / _BLOCK) * _FILTER_COST)
     return 4 if cost < _WORTHWHILE * 9 * _rectangles(b, 1) * for_bytes / 2 else 0
