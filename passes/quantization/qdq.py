@@ -4,7 +4,7 @@ So only what a layer multiplies, and what the target's rules add, is quantized: 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -98,15 +98,15 @@ def plan_quantization(
     for name, readers in by_site.items():
         # A weight that several layers use is stored once, so it cannot be fitted to the inputs of any.
         tied = any(uses[layer.node.inputs[1]] > 1 for layer in readers)
-        site = sites[name] = _choose_site(readers, rules, statistics, calibrated, method, tied, residuals)
+        fitted_to = statistics.patches if statistics and calibrated and not tied else {}
+        site = sites[name] = _choose_site(readers, rules, statistics, fitted_to, calibrated, method, tied, residuals)
         counts["static"] += len(readers) * (site.range is not None)
         counts["centered"] += len(readers) * (site.center is not None)
         counts["smoothed"] += len(readers) * (site.smoothing is not None)
         for layer in readers:
             key = (layer.node.inputs[1], layer.feature_axis, layer.weights.shape)
             if key not in shared:
-                patches = statistics.patches.get(layer.patch_site) if statistics and calibrated and not tied else None
-                shared[key], compensated = _round_layer(layer, site, patches, rules)
+                shared[key], compensated = _round_layer(layer, site, fitted_to.get(layer.patch_site), rules)
                 counts["compensated"] += compensated
             weights[layer.name] = shared[key]
             for node in _tied_lookups(layer) if site.in_blocks else ():
@@ -161,13 +161,14 @@ def _choose_site(
     readers: list[Layer],
     rules: Rules,
     statistics: Statistics | None,
+    fitted_to: Mapping[str, Patches],
     calibrated: bool,
     method: str,
     tied: bool,
     residuals: set[Node],
 ) -> _Site:
     if rules.block_bits and not readers[0].is_convolution and readers[0].weights.shape[1] % BLOCK == 0:
-        patches = statistics.patches.get(readers[0].patch_site) if statistics and calibrated and not tied else None
+        patches = fitted_to.get(readers[0].patch_site)
         return _Site(in_blocks=True, center=center_of(patches) if patches else None)
     if statistics is None:
         return _Site()

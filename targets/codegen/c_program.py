@@ -97,7 +97,7 @@ def positions(program: Program, layout: Layout) -> list[int]:
 
 
 def _tile_widths(program: Program, isa: Isa) -> set[int]:
-    """In vectors. Each takes the C compiler as long as a dozen kernels, and has as much code."""
+    """In vectors. Each is a copy of the microkernel for every number of rows, so only those in use are compiled."""
     widths = set()
     for columns in (columns for kernel in program.kernels for columns in product_columns(kernel)):
         if not isinstance(columns, int):

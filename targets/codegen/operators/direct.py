@@ -25,18 +25,15 @@ _STAGED, _MOST_WEIGHTS = 6144, 32768
 
 def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Expr) -> View | None:
     *leading, along = windows
-    if w.constant is None or x.dtype not in (F32, U8) or not _lies_in_planes(x):
+    if w.constant is None or not w.constant.size or x.dtype not in (F32, U8) or not _lies_in_planes(x):
         return None
-    # The quantizer bounds the weights in pairs of channels, so a pair must not span two lines of the filter.
-    channels = w.constant.shape[1] + w.constant.shape[1] % 2 * (b.isa.dot == "pairs" and x.dtype == U8)
+    channels = integers.paired_channels(w.constant.shape[1], x, b.isa)
     terms = (*(window.kernel for window in leading), channels)
     per_word = 1 if x.dtype == F32 else 2 if b.isa.dot == "halves" else 4
     planes = -(-math.prod(terms) // per_word)
     piece = _piece(b, along, _STAGED // planes)
-    if (
-        piece < min(b.estimate(along.count), 2 * b.isa.tile_rows)
-        or planes * along.kernel * len(w.constant) > _MOST_WEIGHTS
-    ):
+    shortest = min(max(b.estimate(along.count), 1), 2 * b.isa.tile_rows)
+    if piece < shortest or planes * along.kernel * len(w.constant) > _MOST_WEIGHTS:
         return None
 
     x, lines = b.evaluated(x), (b.shape[0], *b.shape[2:-1])

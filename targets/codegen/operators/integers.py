@@ -175,6 +175,11 @@ def readable_in_words(b: Builder, x: View, axis: int, run: Dim) -> View:
     return b.padded(x, [(0, 0)] * x.rank, x.element, views.order_with_innermost(x, axis), SPARE_BYTES)
 
 
+def paired_channels(channels: int, x: View, isa: Isa) -> int:
+    """With one of zeros if need be. The quantizer bounds weights in pairs of channels, so none may span two taps."""
+    return channels + channels % 2 * (isa.dot == "pairs" and x.dtype == U8)
+
+
 def as_words(matrices: Array, run: int, isa: Isa) -> tuple[Array, str]:
     """int8 [count, taps * run, columns] with four of each run in a word, and the microkernel that is exact for it."""
     count, _, columns = matrices.shape

@@ -23,7 +23,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _TRANSFORM_COST, _SUM_COST = 10, 4
 _WORTHWHILE = 0.8
 # For bytes, fitted on a Skylake core to layers of 7 to 56 pixels a side: the same moves, and a filter's, once a block.
-_WHOLE_TRANSFORM_COST, _FILTER_COST, _BLOCK = 20, 10, 24
+_WHOLE_TRANSFORM_COST, _FILTER_COST = 20, 10
+_BLOCK = 24  # rectangles: see `run_winograd`
 # A word of halves, and one of bytes. VNNI's is one instruction, but on Zen 4 the transforms have twice its pipes.
 _DOT_COSTS = {"vnni": (1.6, 1.7), "pairs": (2, 2.5), "halves": (2, 4)}
 _LARGEST_WHOLE_SUM = 2**25  # see c/whole_domain.h

@@ -25,7 +25,7 @@ from ilc.targets.codegen.views import Index, View, view
 _WINDOW_ATTRIBUTES = {"auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides"}
 # Windows up to this many taps are unrolled, which lifts their bounds tests out of the loop over channels.
 _MAX_UNROLLED_TAPS = 25
-# Under this many channels, a tap is too short a run for the microkernel, so a row of taps is read as one.
+# Under this many channels, a tap is too short a run for a product. Unless direct.py serves, a row of taps is one run.
 _FEW_CHANNELS = 16
 
 # From an output position and a tap to an input position, and the values that are all 0 or more where it exists.
@@ -179,8 +179,7 @@ def _convolution(b: Builder, group: int, attrs: dict[str, Any], blank: Expr, x: 
 
     last, taps, run = windows[-1], tuple(kernel), channels
     if group == 1 and channels < _FEW_CHANNELS and last.kernel > 1 and last.dilation == 1:
-        # The quantizer bounds the weights in pairs of channels, so a pair must not span two taps.
-        odd = channels % 2 * (b.isa.dot == "pairs" and x.dtype == U8)
+        odd = integers.paired_channels(channels, x, b.isa) - channels
         if odd and w.constant is not None:
             w, channels = b.constant(np.pad(w.constant, [(0, 0), (0, 1), *[(0, 0)] * len(kernel)])), channels + 1
         widths = [(0, 0), (0, odd), *[(0, 0)] * (x.rank - 3), (last.before, last.after)]
