@@ -342,7 +342,7 @@ def _direct(direct: Direct, store: Store, context: Context) -> str:
     fields = {
         "pixels": pixels,
         "width": along.count,
-        "input_width": direct.input_width,
+        "input_width": along.size,
         "step": along.stride,
         "before": along.before,
         "planes": direct.planes,

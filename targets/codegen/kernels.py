@@ -110,7 +110,6 @@ class Direct:
     panels: Buffer
     microkernel: str
     along: Window  # a line
-    input_width: Dim  # 0 if the input is empty
     piece: int  # of a line, in pixels
     pitch: int  # the words of each plane that a piece needs
     sweep: Sweep | None

@@ -59,7 +59,6 @@ def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Exp
         pack_panels(b, b.constant(words)),
         microkernel,
         along,
-        along.size * sizes.product(sizes.minimum(window.size, 1) for window in leading),
         piece,
         -(-((piece - 1) * along.stride + along.span) // b.isa.lanes) * b.isa.lanes,
         Sweep(leading[0], along.count, x.shape[1] * along.size) if len(leading) == 1 else None,
