@@ -8,17 +8,17 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Atom, Dim
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.c_function import Context, Function
-from ilc.targets.codegen.chains import line_bytes, rings, rooms, sweep_of
+from ilc.targets.codegen.chains import line_bytes, rooms, sweep_of
 from ilc.targets.codegen.kernels import (
     TILE_COLUMN,
     TILE_ROW,
     Attention,
     BlockProduct,
     Chain,
-    Direct,
     InOrder,
     Kernel,
     Patches,
+    Planar,
     Procedure,
     Product,
     Rows,
@@ -33,7 +33,7 @@ _TASKS = f"void {NAME}_tasks(const void *context, i64 begin, i64 end, void *scra
 # A longer innermost loop is cut into pieces, so that threads can share it.
 _PIECE = 4096
 _FEW_CHANNELS = (2, 3, 4)
-_FEW_TAPS = 24
+_FEW_TAPS = 24  # a line of a depthwise patch has up to 21, and unrolled, their pointers share their arithmetic
 # Roughly the vector instructions in a function of c/math.h; everything else counts as one.
 _MATH_COST = 20
 _MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sin", "tanh")
@@ -60,8 +60,8 @@ def _text(kernel: Kernel, context: Context) -> str:
             return _chain(chain, context)
         case Patches() as patches:
             return _patches(patches, kernel.store, context)
-        case Direct() as direct:
-            return _direct(direct, kernel.store, context)
+        case Planar() as planar:
+            return _planar(planar, kernel.store, context)
         case Attention() as attention:
             return _attention(attention, kernel.store, context)
         case InOrder():
@@ -78,11 +78,11 @@ def scratch_bytes(kernel: Kernel) -> tuple[str, tuple[Dim, ...]] | None:
             return "product_scratch", (rows.taps, 0 if microkernel == "floats" else rows.length)
         case Chain(links, band):
             read = [x.routine.rows for x in links if isinstance(x.routine, Product | Patches)]
-            staged = sum(x.routine.planes * x.routine.pitch for x in links if isinstance(x.routine, Direct))
+            staged = sum(x.routine.planes * x.routine.pitch for x in links if isinstance(x.routine, Planar))
             widest = (reduce(sizes.maximum, each) for each in zip(*((x.taps, x.length) for x in read), strict=True))
             return "chain_scratch", (sum(rooms(links, band)), staged, *widest)
-        case Direct() as direct:
-            return "direct_scratch", (direct.planes * direct.pitch,)
+        case Planar() as planar:
+            return "planar_scratch", (planar.planes * planar.pitch,)
         case Patches(rows, method="winograd"):
             return "winograd_scratch", (rows.taps, rows.length, int(rows.buffer.dtype == U8))
         case Patches(rows):
@@ -105,7 +105,7 @@ def product_columns(kernel: Kernel) -> list[Dim | None]:
             return [columns for link in links for columns in product_columns(link)]
         case Procedure(name="paged_attention"):
             return [None]
-        case BlockProduct() | Direct() | InOrder() | Patches() | Procedure() | None:
+        case BlockProduct() | Planar() | InOrder() | Patches() | Procedure() | None:
             return []
 
 
@@ -326,16 +326,16 @@ def _product(product: Product, store: Store, context: Context) -> str:
     )
 
 
-def _direct(direct: Direct, store: Store, context: Context) -> str:
-    along, (_, pixels, columns), compute = direct.along, store.shape, Function(context)
-    form = (direct.planes, direct.pitch, along.kernel, along.stride, along.dilation, columns)
-    settings = ", ".join([direct.microkernel.upper(), *map(compute.size, form), f"{NAME}_settle", f"{NAME}_finish"])
-    weights = f"(const word *){compute.pointer(direct.panels)}"
-    compute.line(f"direct_piece((direct_form){{{settings}}}, job, {weights}, staged, pixel, count);")
+def _planar(planar: Planar, store: Store, context: Context) -> str:
+    along, (_, pixels, columns), compute = planar.along, store.shape, Function(context)
+    form = (planar.planes, planar.pitch, along.kernel, along.stride, along.dilation, columns)
+    settings = ", ".join([planar.microkernel.upper(), *map(compute.size, form), f"{NAME}_settle", f"{NAME}_finish"])
+    weights = f"(const word *){compute.pointer(planar.panels)}"
+    compute.line(f"planar_piece((planar_form){{{settings}}}, job, {weights}, staged, pixel, count);")
     epilogues = _inline_tile_function(store, context) + _tile_function("finish", store, context)
     callbacks = {
-        "stage": _tile_function("stage", direct.stage, context),
-        "blank": _tile_function("blank", direct.blank, context),
+        "stage": _tile_function("stage", planar.stage, context),
+        "pad": _tile_function("pad", planar.pad, context),
         "compute": epilogues
         + compute.text(f"void {NAME}_compute(const job *job, const word *staged, i64 pixel, i64 count)"),
     }
@@ -345,12 +345,12 @@ def _direct(direct: Direct, store: Store, context: Context) -> str:
         "input_width": along.size,
         "step": along.stride,
         "before": along.before,
-        "planes": direct.planes,
-        "pitch": direct.pitch,
-        "piece": direct.piece,
-        "work": direct.depth * sizes.ceil_divide(columns, context.lanes),
+        "planes": planar.planes,
+        "pitch": planar.pitch,
+        "piece": planar.piece,
+        "work": planar.depth * sizes.ceil_divide(columns, context.lanes),
     }
-    return _routine("direct", callbacks, fields, context)
+    return _routine("planar", callbacks, fields, context)
 
 
 def _block_product(product: BlockProduct, store: Store, context: Context) -> str:
@@ -364,7 +364,7 @@ def _block_product(product: BlockProduct, store: Store, context: Context) -> str
 def _chain(chain: Chain, context: Context) -> str:
     entry, rows = Function(context), []
     texts = [_text(link, context).replace(NAME, f"{NAME}_{n}") for n, link in enumerate(chain.links)]
-    held = [*zip(rooms(chain.links, chain.band), rings(chain.links, chain.band), strict=True), (0, 0)]
+    held = [*zip(rooms(chain.links, chain.band), chain.rings, strict=True), (0, 0)]
     for n, link in enumerate(chain.links):
         down, width = sweep_of(link).down, sweep_of(link).width
         numbers = (

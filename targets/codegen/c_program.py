@@ -13,7 +13,7 @@ from ilc.targets.codegen.kernels import NEXT_DRAW, Bind, Kernel, Label, Program
 from ilc.targets.codegen.memory import Layout
 from ilc.targets.codegen.scalars import Buffer, Fault
 
-_HEADERS = ("attention", "blocks", "chain", "depthwise", "direct", "math", "paged", "procedures", "product", "winograd")
+_HEADERS = ("attention", "blocks", "chain", "depthwise", "math", "paged", "planar", "procedures", "product", "winograd")
 _NAMED_IN_COMMENT = 6
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Dim
 from ilc.targets.codegen import scalars
-from ilc.targets.codegen.kernels import Chain, Direct, Kernel, Patches, Product, Program, Rows, Step, Sweep, reads
+from ilc.targets.codegen.kernels import Chain, Kernel, Patches, Planar, Product, Program, Rows, Step, Sweep, reads
 from ilc.targets.codegen.memory import ALIGNMENT, bytes_of
 from ilc.targets.codegen.views import estimate
 
@@ -20,7 +20,7 @@ _SIDE = 224
 
 def _sweep(kernel: Kernel) -> Sweep | None:
     match kernel.routine:
-        case Product(Rows(sweep=sweep)) | Patches(Rows(sweep=sweep)) | Direct(sweep=sweep):
+        case Product(Rows(sweep=sweep)) | Patches(Rows(sweep=sweep)) | Planar(sweep=sweep):
             return sweep
     return None
 
@@ -45,13 +45,13 @@ def _held_lines(links: Sequence[Kernel], band: int) -> list[int]:
 
 
 def rooms(links: Sequence[Kernel], band: int) -> list[Dim]:
-    """In bytes, for those lines and for reading a little past them."""
+    """The bytes of each link but the last: its lines for one band, and room to read a little past them."""
     held = zip(links, _held_lines(links, band), strict=False)
     return [(sizes.ceil_divide(lines * line_bytes(link), ALIGNMENT) + 1) * ALIGNMENT for link, lines in held]
 
 
-def rings(links: Sequence[Kernel], band: int) -> list[int]:
-    """The same lines, if some must stay from one band to the next, and otherwise 0."""
+def _rings(links: Sequence[Kernel], band: int) -> list[int]:
+    """A link needs one where its reader's windows overlap, since some lines must then stay for the next band."""
     windows = [sweep_of(link).down for link in links[1:]]
     return [lines * (down.span > down.stride) for lines, down in zip(_held_lines(links, band), windows, strict=True)]
 
@@ -59,6 +59,7 @@ def rings(links: Sequence[Kernel], band: int) -> list[int]:
 def _reading_ring(link: Kernel, lines: int) -> Kernel:
     assert isinstance(link.routine, Product | Patches)
     rows, sweep = link.routine.rows, sweep_of(link)
+    assert sweep.line is not None
     laps = sweep.line // lines if lines else 0
     return replace(
         link, routine=replace(link.routine, rows=replace(rows, offset=rows.offset - laps * lines * sweep.input_line))
@@ -90,8 +91,9 @@ def link_convolutions(program: Program, typical: dict[str, int]) -> Program:
     def joined(links: list[Kernel]) -> Kernel:
         band = max((n for n in range(1, _MOST_LINES + 1) if size(sum(rooms(links, n))) <= _BAND_BYTES), default=1)
         nodes = tuple(dict.fromkeys(name for link in links for name in link.nodes))
-        readers = map(_reading_ring, links[1:], rings(links, band))
-        return Kernel(links[-1].store, nodes, Chain((links[0], *readers), band)) if links[1:] else links[0]
+        rings = _rings(links, band)
+        chain = Chain((links[0], *map(_reading_ring, links[1:], rings)), band, tuple(rings))
+        return Kernel(links[-1].store, nodes, chain) if links[1:] else links[0]
 
     runs: list[Step | list[Kernel]] = []
     for step in program.steps:

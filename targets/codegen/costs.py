@@ -8,7 +8,7 @@ from ilc.passes.ir.sizes import Atom, Dim
 from ilc.passes.quantization.rules import BLOCK
 from ilc.targets.codegen import scalars
 from ilc.targets.codegen.c_kernels import operations_in
-from ilc.targets.codegen.kernels import Attention, BlockProduct, Chain, Direct, Kernel, Patches, Procedure, Product
+from ilc.targets.codegen.kernels import Attention, BlockProduct, Chain, Kernel, Patches, Planar, Procedure, Product
 from ilc.targets.codegen.scalars import F32, Buffer, extent
 
 
@@ -55,9 +55,8 @@ def _operations(kernel: Kernel) -> Dim:
             return (
                 2 * sizes.product(kernel.store.shape) * rows.taps * rows.length * (1 if microkernel == "floats" else 4)
             )
-        case Direct(microkernel=microkernel) as direct:
-            per_word = {"floats": 1, "halves": 2}.get(microkernel, 4)
-            return 2 * sizes.product(kernel.store.shape) * direct.depth * per_word
+        case Planar(depth=depth, per_word=per_word):
+            return 2 * sizes.product(kernel.store.shape) * depth * per_word
         case BlockProduct(blocks=blocks):
             return 2 * sizes.product(kernel.store.shape) * blocks * BLOCK
         case Chain(links):

@@ -45,7 +45,7 @@ class Sweep:
     down: Window
     width: Dim  # of the output
     input_line: Dim  # in elements
-    line: Dim = 0  # that a row's tap reads, counted through all the images
+    line: Dim | None = None  # that a row's tap reads, counted through all the images; None if it reads no rows
 
 
 @dataclass(frozen=True)
@@ -102,14 +102,15 @@ class Patches:
 
 
 @dataclass(frozen=True)
-class Direct:
-    """A convolution of few channels. `stage` and `blank` write what it reads, by output line, plane and column."""
+class Planar:
+    """A convolution of few channels. `stage` copies what it reads, by output line, plane and column."""
 
     stage: Store
-    blank: Store
+    pad: Store  # the same for columns outside the input
     panels: Buffer
     microkernel: str
-    along: Window  # a line
+    per_word: int  # the input's elements in a staged word
+    along: Window  # of the last axis
     piece: int  # of a line, in pixels
     pitch: int  # the words of each plane that a piece needs
     sweep: Sweep | None
@@ -157,9 +158,10 @@ class Chain:
 
     links: tuple["Kernel", ...]
     band: int  # lines of the last
+    rings: tuple[int, ...]  # for each link but the last, the lines of the ring that it writes, or 0
 
 
-Tiled = Product | BlockProduct | Patches | Direct | Attention  # the routines that have an epilogue
+Tiled = Product | BlockProduct | Patches | Planar | Attention  # the routines that have an epilogue
 Routine = Tiled | Chain | InOrder | Procedure
 
 
@@ -173,7 +175,7 @@ class Kernel:
 
     @property
     def kind(self) -> str:
-        if isinstance(self.routine, Product | Direct) and self.routine.microkernel != "floats":
+        if isinstance(self.routine, Product | Planar) and self.routine.microkernel != "floats":
             return f"integer {type(self.routine).__name__.lower()}"
         if isinstance(self.routine, BlockProduct):
             return f"integer {self.routine.bits}-bit block product"
@@ -193,7 +195,7 @@ class Kernel:
         match self.routine:
             case Product(rows, panels) | Patches(rows, panels):
                 return [*_read_by_rows(rows), panels]
-            case Direct(stage, blank, panels):
+            case Planar(stage, blank, panels):
                 return [*_read_by(stage), *_read_by(blank), panels]
             case BlockProduct(codes, scales, starts, panels):
                 return [codes, scales, starts, panels]

@@ -1,4 +1,4 @@
-"""Winograd's algorithm, the depthwise and direct routines, chains, and tuning."""
+"""Winograd's algorithm, the depthwise and planar routines, chains, and tuning."""
 
 from collections import Counter
 from dataclasses import replace
@@ -89,16 +89,31 @@ def first_layers(g):
 def test_few_channels_are_read_from_their_planes(g, isa):
     trials = first_layers(g)
     trials[2]["x0"][1, 2, 4, 30] = np.nan  # at the end of a line, beside what the next line's padding replaces
-    assert kinds(check(g, *trials, cpu=isa))["direct"] == 5
+    assert kinds(check(g, *trials, cpu=isa))["planar"] == 5
 
 
-def test_the_direct_routine_stays_inside_its_buffers(g, sanitized):  # noqa: F811
+def test_the_planar_routine_stays_inside_its_buffers(g, sanitized):  # noqa: F811
     trials = first_layers(g)
     model = sanitized(g, target="cpu-int8", calibration=trials[2:3])
-    assert kinds(model)["integer direct"]
+    assert kinds(model)["integer planar"] >= 2
     for feeds in trials:
         found = model.run(feeds)
         assert_same(run_export(["./checked"], model.manifest, feeds, found), found)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "image", "window", "kind"),
+    [
+        (np.float32, (1, 20, 30), (3, 30), "product"),  # lines of one pixel
+        (np.float32, (3, 9, 9), (3, 3), "product"),  # a tile and a pixel
+        (np.float32, (1, 150), (31,), "planar"),
+        (np.uint8, (1, 150), (31,), "integer product"),  # one byte of each word
+    ],
+)
+def test_planes_are_left_to_a_product_that_has_less_to_do(g, dtype, image, window, kind):
+    x, w = g.given((g.rand(2, *image) % 1 * 9).astype(dtype)), g.rand(8, image[0], *window, scale=0.1)
+    g.output(g.Conv(x, w) if dtype == np.float32 else g.ConvInteger(x, (w * 99).astype(np.int8)))
+    assert set(kinds(check(g))) - {"loops"} == {kind}
 
 
 def test_few_channels_that_lie_together_are_a_product(g):
@@ -136,7 +151,7 @@ def test_chains_change_no_bit(g, target, isa, monkeypatch):
     monkeypatch.setattr(pipeline, "link_convolutions", lambda program, typical: program)
     plain = compiled(g, target, **options)
     assert kinds(models[0])["chain"] >= 2 and not kinds(plain)["chain"]
-    assert any(kind.endswith("direct") for kind in kinds(plain) - kinds(models[0]))
+    assert any(kind.endswith("planar") for kind in kinds(plain) - kinds(models[0]))
     for feeds, model in product(trials, models):
         np.testing.assert_array_equal(*(next(iter(each.run(feeds).values())) for each in (model, plain)))
     if target == "cpu":

@@ -91,7 +91,7 @@ def test_convolutions_are_exact(g, isa):
         (8, 16, 8, 7),
     ]:
         x_type, w_type = g.rng.choice([np.uint8, np.int8], 2)
-        x, w = extreme(g, x_type, 2, channels, 9, 11), extreme(g, w_type, features, channels // group, size, size)
+        x, w = extreme(g, x_type, 2, channels, 5, 23), extreme(g, w_type, features, channels // group, size, size)
         x_zero, w_zero, stride, pad = extreme(g, x_type), extreme(g, w_type), int(g.rng.integers(1, 3)), size // 2
         zero = g.given(x_zero) if features % 2 else x_zero
         y = g.ConvInteger(g.given(x), w, zero, w_zero, group=group, strides=[stride] * 2, pads=[pad] * 4)
@@ -101,7 +101,7 @@ def test_convolutions_are_exact(g, isa):
     g.output(*wanted)
     model = compiled(g, cpu=isa)
     assert_same(model.run(g.feeds), wanted)
-    assert {"integer direct", "integer product", "integer depthwise"} <= kinds(model)
+    assert {"integer planar", "integer product", "integer depthwise"} <= kinds(model)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in RUNNABLE_ISAS if isa != "portable"])

@@ -106,20 +106,21 @@ INLINE const f32 *as_halves(const f32 *x, i64 length, f32v factor, f32 *words) {
   return words;
 }
 
-/* Turns rows of scores into weights, and finds what makes each sum to 1. That is infinite for a row that is all -inf.
+/* Turns a tile's scores into weights, and finds what makes each sum to 1. That is infinite for a row that is all -inf.
  * Each step goes through all the rows, so that the processor has others to work on while one waits. */
 INLINE void exponentiate(f32 *scores, i64 stride, int rows, i64 count, f32 *scales) {
   f32v totals[TILE_ROWS];
+  f32 peaks[TILE_ROWS];
   for (int r = 0; r < rows; r++) {
     f32v peak = -0x1.fffffep127f;
     FOR_VECTORS(i, 0, count, {
       const f32v x = first_lanes(lanes) ? load_f32(scores + r * stride + i, LANES) : peak;
       peak = x > peak ? x : peak;
     })
-    scales[r] = ACROSS_LANES(larger_f32, peak)[0];
+    peaks[r] = ACROSS_LANES(larger_f32, peak)[0];
   }
   for (int r = 0; r < rows; r++) {
-    f32v peak = scales[r], total = 0;
+    f32v peak = peaks[r], total = 0;
     FOR_VECTORS(i, 0, count, {
       const f32v weights = first_lanes(lanes) ? exp_of_difference(load_f32(scores + r * stride + i, LANES) - peak) : 0;
       store_f32(scores + r * stride + i, weights, LANES);

@@ -4,7 +4,7 @@
  * have. Where the reader's windows overlap, the lines lie in a ring, and the reader's pointers go round it. */
 #pragma once
 #include "depthwise.h"
-#include "direct.h"
+#include "planar.h"
 #include "product.h"
 
 #define MOST_LINKS 8
@@ -25,7 +25,7 @@ typedef struct {
 } chain;
 
 static i64 chain_scratch(i64 room, i64 staged, i64 taps, i64 byte_depth) {
-  return room + direct_scratch(staged) + product_scratch(taps, byte_depth) + depthwise_scratch(taps);
+  return room + planar_scratch(staged) + product_scratch(taps, byte_depth) + depthwise_scratch(taps);
 }
 
 /* Leaves the output's operand as its reader wants it. Lines are counted through all the images. */

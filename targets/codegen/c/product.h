@@ -6,7 +6,7 @@
 #define BLOCK_ROWS (36 * TILE_ROWS)
 /* Every panel reads a block's rows again, so long ones come in smaller blocks, which gives a tenth at 197 rows of 768.
  * With fewer than this, reading the weights more often loses as much. */
-#define LONG_ROWS 132
+#define SMALLEST_BLOCK 132
 /* Small tiles wait until they have this many sums, so that each call of the epilogue has enough to do. */
 #define FINISHED_TOGETHER 384
 /* With this many rows for each weight that it reads, a thread does not wait for memory. */
@@ -146,7 +146,7 @@ static __attribute__((noinline)) void run_product(product p) {
   p.by_rows = weight_bytes <= NEAR_BYTES && p.rows >= OWN_ROWS * shares && p.columns * (TILE_ROWS + 1) <= BLOCK_ROWS * TILE_COLUMNS;
   p.panels = p.by_rows ? 1 : ceil_div(p.columns, TILE_COLUMNS);
   const i64 near_rows = NEAR_BYTES / max(p.taps * p.depth * sizeof(word), 1);
-  p.blocks = ceil_div(p.rows, min(max(near_rows, LONG_ROWS), BLOCK_ROWS));
+  p.blocks = ceil_div(p.rows, min(max(near_rows, SMALLEST_BLOCK), BLOCK_ROWS));
   /* A thread that keeps to its own rows from kernel to kernel finds them in its own cache. */
   if (p.rows >= OWN_ROWS * shares) p.blocks = round_up(p.blocks, shares);
   /* Smaller blocks read the weights more often, so cut them only until the threads' shares are even. */

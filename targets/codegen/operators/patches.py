@@ -25,7 +25,7 @@ _WORTHWHILE = 0.8
 # For bytes, fitted on a Skylake core to layers of 7 to 56 pixels a side: the same moves, and a filter's, once a block.
 _WHOLE_TRANSFORM_COST, _FILTER_COST = 20, 10
 _BLOCK = 24  # rectangles: see `run_winograd`
-# A word of halves, and one of bytes. VNNI's is one instruction, but on Zen 4 the transforms have twice its pipes.
+# For a word of halves, and one of bytes. VNNI's are fitted on Zen 4, where multiplying costs more than adding.
 _DOT_COSTS = {"vnni": (1.6, 1.7), "pairs": (2, 2.5), "halves": (2, 4)}
 _LARGEST_WHOLE_SUM = 2**25  # see c/whole_domain.h
 _FEWEST_CHANNELS, _FEW_VALUES = 16, 32
@@ -118,7 +118,7 @@ def _rectangles(b: Builder, side: int) -> int:
 
 
 def _best_side_for_bytes(b: Builder, features: int, channels: int) -> int:
-    """4, or 0 for a plain product. Costs are in instructions, for a vector of features and two channels."""
+    """4, or 0 for a plain product. Costs are in simple instructions, for a vector of features and two channels."""
     for_halves, for_bytes = _DOT_COSTS[b.isa.dot]
     count, transforms = _rectangles(b, 4), _WHOLE_TRANSFORM_COST * (1 / channels + 1 / features)
     cost = 36 * (count * (for_halves + transforms) + max(1, count / _BLOCK) * _FILTER_COST)

@@ -14,7 +14,7 @@ from ilc.passes.ir.sizes import Dim, Shape
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.builder import Builder
 from ilc.targets.codegen.kernels import Rows, Store
-from ilc.targets.codegen.operators import direct, integers, patches
+from ilc.targets.codegen.operators import integers, patches, planar
 from ilc.targets.codegen.operators.elementwise import FUNCTIONS, absolute
 from ilc.targets.codegen.operators.products import multiply
 from ilc.targets.codegen.operators.reductions import per_channel
@@ -25,7 +25,7 @@ from ilc.targets.codegen.views import Index, View, view
 _WINDOW_ATTRIBUTES = {"auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides"}
 # Windows up to this many taps are unrolled, which lifts their bounds tests out of the loop over channels.
 _MAX_UNROLLED_TAPS = 25
-# Under this many channels, a tap is too short a run for a product. Unless direct.py serves, a row of taps is one run.
+# Under this many channels, a tap is too short a run for a product. Unless planar.py serves, a row of taps is one run.
 _FEW_CHANNELS = 16
 
 # From an output position and a tap to an input position, and the values that are all 0 or more where it exists.
@@ -174,7 +174,7 @@ def _convolution(b: Builder, group: int, attrs: dict[str, Any], blank: Expr, x: 
         return patches.depthwise(b, x, w, windows, blank) or _depthwise(b, x, w, partial(_forward, windows), blank)
     if group == 1 and (result := patches.winograd(b, x, w, windows, blank)):
         return result
-    if group == 1 and channels < _FEW_CHANNELS and (result := direct.convolve(b, x, w, windows, blank)):
+    if group == 1 and channels < _FEW_CHANNELS and (result := planar.convolve(b, x, w, windows, blank)):
         return result
 
     last, taps, run = windows[-1], tuple(kernel), channels

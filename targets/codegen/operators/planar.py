@@ -1,4 +1,4 @@
-"""Convolutions of few channels, read straight from their planes. See c/direct.h."""
+"""Convolutions of few channels, read straight from their planes. See c/planar.h."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ilc.passes.ir.sizes import Dim
 from ilc.targets.codegen import scalars, views
 from ilc.targets.codegen.builder import Builder
 from ilc.targets.codegen.isa import Isa
-from ilc.targets.codegen.kernels import INTEGER_TILE, TILE, Direct, Store, Sweep, tile_offset
+from ilc.targets.codegen.kernels import INTEGER_TILE, TILE, Planar, Store, Sweep, tile_offset
 from ilc.targets.codegen.operators import integers
 from ilc.targets.codegen.operators.products import add_image_routine, pack_panels
 from ilc.targets.codegen.scalars import F32, I32, U8, Expr, apply, cast, select
@@ -21,6 +21,12 @@ from ilc.targets.codegen.views import View
 
 # In words. The staged lines stay in the first-level cache, and every line of the output reads all the weights again.
 _STAGED, _MOST_WEIGHTS = 6144, 32768
+# A piece is one task, so threads could not share a line that came whole.
+_MOST_TILES = 64
+# A line ends in a whole tile, and a word holds only one column. Past this much more arithmetic, a product is faster.
+_MOST_WASTE = 1.15
+# For a side with no typical size.
+_LONG_SIDE = 1000
 
 
 def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Expr) -> View | None:
@@ -32,8 +38,10 @@ def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Exp
     per_word = 1 if x.dtype == F32 else 2 if b.isa.dot == "halves" else 4
     planes = -(-math.prod(terms) // per_word)
     piece = _piece(b, along, _STAGED // planes)
-    shortest = min(max(b.estimate(along.count), 1), 2 * b.isa.tile_rows)
-    if piece < shortest or planes * along.kernel * len(w.constant) > _MOST_WEIGHTS:
+    width, depth = max(b.estimate(along.count, _LONG_SIDE), 1), planes * along.kernel
+    fits = piece >= min(width, 2 * b.isa.tile_rows) and depth * len(w.constant) <= _MOST_WEIGHTS
+    steps = -(-width // b.isa.tile_rows) * b.isa.tile_rows * depth
+    if not fits or steps > _MOST_WASTE * width * _depth_as_product(windows, channels, per_word):
         return None
 
     x, lines = b.evaluated(x), (b.shape[0], *b.shape[2:-1])
@@ -53,11 +61,12 @@ def convolve(b: Builder, x: View, w: View, windows: Sequence[Window], blank: Exp
         return Store(counters, TILE if x.dtype == F32 else INTEGER_TILE, tile_offset(plane, column), _word(parts))
 
     words, microkernel = _packed(w.constant, channels, planes, per_word, b.isa)
-    routine = Direct(
+    routine = Planar(
         staged([term(plane * per_word + n) for n in range(per_word)]),
         staged([blank] * per_word),
         pack_panels(b, b.constant(words)),
         microkernel,
+        per_word,
         along,
         piece,
         -(-((piece - 1) * along.stride + along.span) // b.isa.lanes) * b.isa.lanes,
@@ -71,10 +80,19 @@ def _lies_in_planes(x: View) -> bool:
     return x.shape[-1] != 1 and views.memory_order(x)[-1] == x.rank - 1
 
 
+def _depth_as_product(windows: Sequence[Window], channels: int, per_word: int) -> int:
+    """In steps of the microkernel. There a line of the filter is one run, unless it is dilated."""
+    taps = math.prod(window.kernel for window in windows)
+    together = windows[-1].kernel if windows[-1].dilation == 1 else 1
+    run = channels * together
+    return taps // together * (run if per_word == 1 else (run + -run % 4) // per_word)
+
+
 def _piece(b: Builder, along: Window, room: int) -> int:
-    """The pixels in whole tiles that `room` words of a plane serve, or fewer if the line is known to be shorter."""
-    tiles = ((room - along.span) // along.stride + 1) // b.isa.tile_rows
-    return min(tiles, -(-sizes.bounds(along.count)[1] // b.isa.tile_rows)) * b.isa.tile_rows
+    """In pixels: an even part of the longest line, in whole tiles, that `room` words of a plane serve. It may be 0."""
+    most = min(((room - along.span) // along.stride + 1) // b.isa.tile_rows, _MOST_TILES)
+    tiles = -(-sizes.bounds(along.count)[1] // b.isa.tile_rows)
+    return math.ceil(tiles / math.ceil(tiles / most)) * b.isa.tile_rows if most > 0 else 0
 
 
 def _word(parts: Sequence[Expr]) -> Expr:
