@@ -101,9 +101,8 @@ def test_a_residual_network_stays_in_eight_bits(g, isa):
     )
 
     kernels = artifact.manifest["details"]["kernels"]
-    products = [
-        each["nodes"] for each in kernels if each["kind"].startswith("integer") and "depthwise" not in each["kind"]
-    ]
+    multiplying = ("integer product", "integer winograd", "integer planar")
+    products = [each["nodes"] for each in kernels if each["kind"] in multiplying]
     assert len(products) == 5
     assert all(any("QuantizeLinear" in name for name in nodes) for nodes in products[:3])  # in their epilogues
     assert (

@@ -79,7 +79,8 @@ def convolve(x, w, group, stride, pad):
 
 
 @each_isa
-def test_convolutions_are_exact(g, isa):
+@pytest.mark.parametrize(("image", "routine"), [((9, 11), "integer product"), ((5, 23), "integer planar")])
+def test_convolutions_are_exact(g, isa, image, routine):
     wanted = {}
     for channels, features, group, size in [
         (3, 8, 1, 7),
@@ -91,7 +92,7 @@ def test_convolutions_are_exact(g, isa):
         (8, 16, 8, 7),
     ]:
         x_type, w_type = g.rng.choice([np.uint8, np.int8], 2)
-        x, w = extreme(g, x_type, 2, channels, 5, 23), extreme(g, w_type, features, channels // group, size, size)
+        x, w = extreme(g, x_type, 2, channels, *image), extreme(g, w_type, features, channels // group, size, size)
         x_zero, w_zero, stride, pad = extreme(g, x_type), extreme(g, w_type), int(g.rng.integers(1, 3)), size // 2
         zero = g.given(x_zero) if features % 2 else x_zero
         y = g.ConvInteger(g.given(x), w, zero, w_zero, group=group, strides=[stride] * 2, pads=[pad] * 4)
@@ -101,7 +102,7 @@ def test_convolutions_are_exact(g, isa):
     g.output(*wanted)
     model = compiled(g, cpu=isa)
     assert_same(model.run(g.feeds), wanted)
-    assert {"integer planar", "integer product", "integer depthwise"} <= kinds(model)
+    assert {routine, "integer product", "integer depthwise"} <= kinds(model)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in RUNNABLE_ISAS if isa != "portable"])
