@@ -89,11 +89,13 @@ def link_convolutions(program: Program, typical: dict[str, int]) -> Program:
         )
 
     def joined(links: list[Kernel]) -> Kernel:
+        if len(links) == 1:
+            return links[0]
         band = max((n for n in range(1, _MOST_LINES + 1) if size(sum(rooms(links, n))) <= _BAND_BYTES), default=1)
         nodes = tuple(dict.fromkeys(name for link in links for name in link.nodes))
         rings = _rings(links, band)
         chain = Chain((links[0], *map(_reading_ring, links[1:], rings)), band, tuple(rings))
-        return Kernel(links[-1].store, nodes, chain) if links[1:] else links[0]
+        return Kernel(links[-1].store, nodes, chain)
 
     runs: list[Step | list[Kernel]] = []
     for step in program.steps:

@@ -195,8 +195,8 @@ class Kernel:
         match self.routine:
             case Product(rows, panels) | Patches(rows, panels):
                 return [*_read_by_rows(rows), panels]
-            case Planar(stage, blank, panels):
-                return [*_read_by(stage), *_read_by(blank), panels]
+            case Planar(stage, pad, panels):
+                return [*_read_by(stage), *_read_by(pad), panels]
             case BlockProduct(codes, scales, starts, panels):
                 return [codes, scales, starts, panels]
             case Attention(queries, keys, values, scores):
