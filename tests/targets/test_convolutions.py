@@ -56,6 +56,15 @@ def test_a_convolution_that_counts_stays_exact(g):
 
 
 @each_isa
+def test_narrow_groups_keep_to_their_own_channels(g, isa):
+    for group, groups, strides in ((2, 9, [1, 2]), (4, 5, [1, 1]), (8, 3, [2, 1]), (16, 2, [1, 1])):
+        x = g.given(g.rand(2, group * groups, 5, 11))
+        g.feeds[x][1, group, 2, 3] = np.inf
+        g.output(g.Conv(x, g.rand(group * groups, group, 3, 3, scale=0.2), group=groups, strides=strides, pads=[1] * 4))
+    assert kinds(check(g, cpu=isa))["grouped convolution"] == 4
+
+
+@each_isa
 def test_depthwise(g, isa):
     for channels, (size, strides, pads) in product(
         (19, 260), ((3, [1, 1], [1] * 4), (3, [2, 2], [0, 0, 1, 1]), (7, [3, 1], [3, 9, 3, 2]), (2, [1, 2], [0] * 4))

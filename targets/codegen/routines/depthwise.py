@@ -1,8 +1,11 @@
-"""Depthwise convolution in two dimensions, a strip of pixels at a time."""
+"""Depthwise convolution in two dimensions, a strip of pixels at a time; and the same for groups of a few channels."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.estimates import Estimate
@@ -20,31 +23,36 @@ from ilc.targets.codegen.routines.shared.patches import patch_fields, patch_rows
 from ilc.targets.codegen.routines.shared.windows import add_image_routine
 
 _STRIPS, _WIDEST_WINDOW, _LARGEST_DILATION = (8, 7, 6, 5, 4), 7, 4
+_LARGEST_GROUP = 32
+# Of a multiply-add, by stride. At 2 each input serves half as many. Fitted on ResNeXt's layers, on Zen 3.
+_TERM_COSTS = {1: 1.2, 2: 2.2}
+_EXACT_TERMS = 256  # of int8, in a float32 sum
 _FORMATS: dict[Format | None, Format] = {FP32: FP32, INT8: INT8_AS_FP32}
 
 
 @dataclass(frozen=True)
 class Depthwise:
     rows: Rows
-    weights: Buffer  # by tap and channel
+    weights: Buffer  # by vector of features, line, channel of the group, column and lane
     format: Format
     image: Shape  # the output's height and width
     strip: int  # pixels
     window: tuple[int, int]
     step: int  # along the width, as is the next
     dilation: int
+    group: int  # its channels
 
     header = "depthwise.h"
 
     @property
     def name(self) -> str:
-        return "integer " * self.format.is_integer + "depthwise"
+        return "integer " * self.format.is_integer + ("depthwise" if self.group == 1 else "grouped convolution")
 
     def reads(self) -> list[Buffer]:
         return [*self.rows.reads(), self.weights]
 
     def operations(self, store: Store) -> Dim:
-        return 2 * sizes.product((*store.shape, *self.window))
+        return 2 * sizes.product((*store.shape, *self.window, self.group))
 
     def scratch(self) -> Scratch:
         return Scratch("depthwise_scratch", (self.rows.taps,))
@@ -54,8 +62,9 @@ class Depthwise:
 
     def c_text(self, store: Store, context: Context) -> str:
         callbacks, compute = gemm_callbacks(self.rows, self.weights, 0, store, context), Function(context)
-        form = ", ".join(map(str, (int(self.format.is_integer), *self.window, self.step, self.dilation, self.strip)))
-        compute.line(f"depthwise_macrotile({form}, {NAME}_settle, p, first, count, scratch);")
+        form = int(self.format.is_integer), *self.window, self.step, self.dilation, self.strip, self.group
+        fixed = f"(strip_form){{{', '.join(map(str, form))}}}, {NAME}_settle"
+        compute.line(f"depthwise_macrotile({fixed}, p, first, count, scratch);")
         signature = f"void {NAME}_compute(const patches *p, i64 first, i64 count, i64 column, i64 end, void *scratch)"
         callbacks["compute"] = inline_epilogue(store, context) + compute.text(signature)
         fields = patch_fields(self.rows, self.image, (1, self.strip), self.format, store)
@@ -68,18 +77,28 @@ def _candidates(b: Builder, problem: Convolution) -> Iterator[Candidate]:
     fits = len(windows) == 2 and all(
         each.dilation <= _LARGEST_DILATION and each.kernel <= _WIDEST_WINDOW for each in windows
     )
-    has_one_filter_each = problem.is_depthwise and problem.features == problem.groups >= b.isa.lanes
-    if format and fits and windows[1].stride <= 2 and has_one_filter_each and weights is not None:
-        cost = Estimate(windows[0].kernel * windows[1].kernel)
+    fits = fits and windows[1].stride in _TERM_COSTS
+    if format and fits and weights is not None and _fills_vectors(b, problem, format):
+        cost = Estimate(weights[0].size * _TERM_COSTS[windows[1].stride])
         yield Candidate("depthwise", cost, partial(_lower, b, problem, weights, format))
 
 
+def _fills_vectors(b: Builder, problem: Convolution, format: Format) -> bool:
+    """A vector of features must hold whole groups, or lie within one."""
+    group, lanes = problem.channels, b.isa.lanes
+    if problem.groups == 1 or problem.features != problem.groups * group or problem.groups * group < lanes:
+        return False
+    if format.is_integer:
+        is_exact = group * math.prod(each.kernel for each in problem.windows) <= _EXACT_TERMS
+        return is_exact and lanes % (2 * group) == 0  # with a whole vector of features, an integer GEMM is faster
+    return lanes % group == 0 or (group % lanes == 0 and group <= _LARGEST_GROUP)
+
+
 def _lower(b: Builder, problem: Convolution, weights: Array, format: Format) -> View:
-    down, across = problem.windows
-    width, by_tap = b.estimate(across.count), weights[:, 0].transpose(1, 2, 0).astype(F32)
-    strip = min(_STRIPS, key=lambda length: width.ceil_divide(length) * (length + 2))
-    rows, packed = patch_rows(b, problem, (1, strip)), b.buffer(F32, by_tap.size, by_tap)
-    window = down.kernel, across.kernel
-    return add_image_routine(
-        b, Depthwise(rows, packed, format, b.shape[2:], strip, window, across.stride, across.dilation)
-    )
+    (down, across), lanes = problem.windows, b.isa.lanes
+    strip = min(_STRIPS, key=lambda length: b.estimate(across.count).ceil_divide(length) * (length + 2))
+    starts = np.minimum(range(0, len(weights), lanes), len(weights) - lanes)
+    by_vector = weights[starts[:, None] + np.arange(lanes)].transpose(0, 3, 2, 4, 1).astype(F32)
+    rows, packed = patch_rows(b, problem, (1, strip)), b.buffer(F32, by_vector.size, by_vector)
+    form = strip, (down.kernel, across.kernel), across.stride, across.dilation, problem.channels
+    return add_image_routine(b, Depthwise(rows, packed, format, b.shape[2:], *form))

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from ilc.passes.ir import sizes
+from ilc.passes.ir.estimates import Estimate
 from ilc.passes.ir.parameters import Window
 from ilc.passes.ir.sizes import Dim, Shape
 from ilc.passes.quantization.rules import SUM_LIMIT
@@ -37,6 +38,8 @@ from ilc.targets.codegen.routines.shared.windows import Reach, forward, nhwc, ou
 _MANY_ROWS = 100
 # Under this many channels a tap is too short a run, so a whole line of the filter is one.
 FEW_CHANNELS = 16
+# In vector instructions: what a group spends on finding a run and starting on it, however few features then share it.
+_GROUP_RUN_COST = 20
 
 
 @dataclass(frozen=True)
@@ -193,10 +196,14 @@ def runs_of(b: Builder, problem: Convolution) -> tuple[int, int]:
 def _for_convolution(b: Builder, problem: Convolution) -> Iterator[Candidate]:
     if not problem.is_depthwise:
         format, (runs, run) = problem.format or FP32, runs_of(b, problem)
-        cost = sum_cost(b.isa, format, runs, -(-run // format.per_word), output_pixels(b))
+        features = problem.features // problem.groups
+        by_group = Estimate((problem.groups > 1) * runs * _GROUP_RUN_COST * b.isa.lanes) / max(
+            b.estimate(features), Estimate(1)
+        )
+        cost = sum_cost(b.isa, format, runs, -(-run // format.per_word), output_pixels(b)) + by_group
         yield Candidate("gemm", cost, partial(_convolution, b, problem, problem.format))
         if may_round(b, problem.format, problem.w.constant, runs * run):
-            cost = int16_cost(b, runs, run, output_pixels(b), problem.features // problem.groups)
+            cost = int16_cost(b, runs, run, output_pixels(b), features) + by_group
             yield Candidate("gemm-int16", cost, partial(_convolution, b, problem, SCALED_INT16), rounds=True)
 
 
