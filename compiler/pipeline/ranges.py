@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from ilc.checking.oracles import RUNTIME, Oracle, Refusal, oracles
 from ilc.data import samples
@@ -20,8 +20,11 @@ _BATCH, _LENGTH = Dimension(1, 8, 32), Dimension(1, 128, 512)
 _LONGEST_TRIED = 4100  # just past the common tables. Attention takes gigabytes from here on
 
 
-def choose_ranges(source: Source, graph: Graph) -> list[str]:
-    """Sets the ranges that the user has not, and returns notes that say so."""
+def choose_ranges(source: Source, graph: Graph, screen: Callable[[dict[str, Dimension]], None]) -> list[str]:
+    """Sets the ranges that the user has not, and returns notes that say so.
+
+    `screen` gets the least sizes that the source takes, since finding the largest can take minutes.
+    """
     signature = signature_of(graph)
     guesses = {name: _guess(graph, name, signature) for name, each in graph.dimensions.items() if each.typical is None}
     if unclear := [name for name, guess in guesses.items() if guess is None]:
@@ -32,9 +35,13 @@ def choose_ranges(source: Source, graph: Graph) -> list[str]:
         )
     graph.dimensions = graph.dimensions | {name: guess for name, guess in guesses.items() if guess}
     runs = partial(_runs, graph, oracles(source)[RUNTIME])
-    accepted = cache(lambda label: _accepted_lengths(partial(runs, label)))
-    for name in (name for name, guess in guesses.items() if guess is _LENGTH):
-        graph.dimensions[name] = accepted(_length_label(graph, name))
+    lengths = {name: _length_label(graph, name) for name, guess in guesses.items() if guess is _LENGTH}
+    shortest = {label: _shortest(partial(runs, label)) for label in dict.fromkeys(lengths.values())}
+    if lengths and all(shortest.values()):
+        least = {name: shortest.get(lengths.get(name, "")) or x.min for name, x in graph.dimensions.items()}
+        screen({name: Dimension(size, size, size) for name, size in least.items()})
+    accepted = {label: _accepted_lengths(partial(runs, label), least) for label, least in shortest.items() if least}
+    graph.dimensions |= {name: accepted.get(label, _LENGTH) for name, label in lengths.items()}
     for corner in ("min", "typical", "max"):
         sizes = {name: getattr(limits, corner) for name, limits in graph.dimensions.items()}
         for need in (need for need in graph.requirements() if not need.holds(sizes)):
@@ -112,9 +119,11 @@ def _longest(runs: Callable[[int], bool], works: int, fails: int) -> int:
     return bisect_left(range(fails), True, lo=works, key=lambda length: not runs(length)) - 1
 
 
-def _accepted_lengths(runs: Callable[[int], bool]) -> Dimension:
-    if not (least := next(filter(runs, (2**power for power in range(10))), None)):
-        return _LENGTH
-    least = bisect_left(range(least), True, lo=least // 2 + 1, key=runs) if least > 1 else 1
+def _shortest(runs: Callable[[int], bool]) -> int | None:
+    works = next(filter(runs, (2**power for power in range(10))), None)
+    return works and bisect_left(range(works), True, lo=works // 2 + 1, key=runs)
+
+
+def _accepted_lengths(runs: Callable[[int], bool], least: int) -> Dimension:
     most = _LENGTH.max if runs(_LENGTH.max) else _longest(runs, least, _LENGTH.max)
     return replace(_LENGTH, min=least, typical=max(least, min(_LENGTH.typical or most, most)), max=most)

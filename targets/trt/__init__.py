@@ -13,9 +13,10 @@ from ilc.passes.pipeline import ATTENTION, PACKED_HEADS, PASSES, SILU, Pass
 from ilc.passes.quantization import imported
 from ilc.passes.quantization.layers import type_name
 from ilc.passes.quantization.rules import Rules
+from ilc.passes.shapes import run_time_sizes
 from ilc.passes.simplify import common_subexpressions, unread_rows
 from ilc.runtime import machine
-from ilc.runtime.errors import OptionError
+from ilc.runtime.errors import OptionError, UnsupportedError
 from ilc.runtime.gpu.cuda import find_gpu
 from ilc.runtime.gpu.library import FULL, RTX, find_library, install_command
 from ilc.runtime.gpu.trt import ENGINE
@@ -101,10 +102,19 @@ def _lower(graph: Graph, settings: Mapping[str, Any], precision: str) -> Lowered
 
 
 def _screen(graph: Graph, settings: Mapping[str, Any], is_thorough: bool, precision: str) -> None:
-    """What TensorRT-RTX's parser refuses in the model's own types, it refuses in any. It needs no GPU to say so."""
-    if not settings["defer"] and (builder := choose_builder(settings, precision)).package == RTX:
+    """What TensorRT-RTX refuses for a model's operators or shapes, it refuses in any type. It needs no GPU to say so."""
+    if settings["defer"] or (builder := choose_builder(settings, precision)).package != RTX:
+        return
+    if not is_thorough:
         _legalize(own := copy_graph(graph)[0], settings, precision)
         parse(graph_entries(own), builder)
+    elif run_time_sizes.run(copy_graph(graph)[0]):  # the parser lets some through that the builder cannot infer
+        _legalize(own := copy_graph(graph)[0], settings, precision)
+        try:
+            build_engine(graph_entries(own), [shape_ranges(own, own.dimensions)], builder, settings)
+        except UnsupportedError as error:
+            if "shape inference" in str(error):  # any other cause may go with float32
+                raise
 
 
 def _obstacle(precision: str) -> str | None:
