@@ -107,6 +107,8 @@ def prepare(
     if imported:
         with step("choosing ranges", progress):
             target.screen(graph, settings, False)  # first, because the source may have to run at many lengths
-            notes[:0] = choose_ranges(source, imported, lambda x: target.screen(replace(graph, dimensions=x), settings, True))
+            notes[:0] = choose_ranges(
+                source, imported, lambda x: target.screen(replace(graph, dimensions=x), settings, True)
+            )
         graph.dimensions = imported.dimensions
     return Prepared(graph, history, notes, quantized_types)

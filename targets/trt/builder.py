@@ -88,7 +88,9 @@ def _advice(trt: Any, cause: str) -> str:
     if "has no runners" in cause or "layerImpls" in cause:
         return f"It has no kernel for that layer. {FULL} has more, such as NonMaxSuppression: see --defer."
     if "shape inference" in cause:
-        return f"It may not take a size that depends on the data. {FULL} takes more: see --defer. So does the target cuda."
+        return (
+            f"It may not take a size that depends on the data. {FULL} takes more: see --defer. So does the target cuda."
+        )
     return _TURING_ADVICE if "turing" in cause.lower() else _ADVICE
 
 

@@ -47,6 +47,16 @@ INLINE f32v exp_of_difference(f32v x) {
   return x < -64 ? 0 : fraction * AS(f32v, (AS(i32v, shifted) + 127) << 23);
 }
 
+/* 1 / (1 + exp(-x)), in three fifths of the instructions. Beside the 1 a small exponential is nothing, and one whose
+ * exponent reaches 128 may be infinite. The polynomial is the one above, for exp(r). */
+INLINE f32v sigmoid_f32(f32v x) {
+  const f32 magic = 0x1.8p23f + 127;
+  const f32v y = clamp_f32(x, -88.5f, 20), shifted = magic - y * 1.44269504f, whole = magic - shifted;
+  const f32v r = whole * LN2_HIGH - y + whole * LN2_LOW;
+  const f32v fraction = POLYNOMIAL(f32, r, 0.00829031472f, 0.04189793f, 0.166676362f, 0.499991496f, 0.999999708f, 1);
+  return 1 / (fraction * AS(f32v, AS(i32v, shifted) << 23) + 1);
+}
+
 INLINE f32v expm1_below_20(f32v x) {
   i32v n;
   const f32v part = exp_parts(clamp_f32(x, -20, 20), &n), scale = power_of_two(n);
@@ -181,6 +191,8 @@ INLINE f64v exp_f64(f64v x) {
   const f64v fraction = exp_parts_f64(minimum_f64(710, maximum_f64(-746, x)), &n) + 1;
   return fraction * power_of_two_f64(n >> 1) * power_of_two_f64(n - (n >> 1));
 }
+
+INLINE f64v sigmoid_f64(f64v x) { return 1 / (1 + exp_f64(-x)); }
 
 INLINE f64v expm1_f64(f64v x) {
   i64v n;

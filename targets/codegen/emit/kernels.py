@@ -17,7 +17,7 @@ _PIECE = 4096
 _FEW_CHANNELS = (2, 3, 4)
 # Roughly the vector instructions in a function of c/math.h; everything else counts as one.
 _MATH_COST = 20
-_MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sin", "tanh")
+_MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sigmoid", "sin", "tanh")
 
 
 def kernel_text(kernel: Kernel, typical: dict[Atom, int], context: Context) -> str:

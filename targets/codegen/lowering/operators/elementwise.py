@@ -40,15 +40,12 @@ def call(function: str, *operands: Expr) -> Expr:
 
 
 sqrt = partial(apply, "sqrt")
-exp, expm1, log, log1p, tanh = (partial(call, name) for name in ("exp", "expm1", "log", "log1p", "tanh"))
+exp, expm1, log, log1p = (partial(call, name) for name in ("exp", "expm1", "log", "log1p"))
+sigmoid, tanh = partial(call, "sigmoid"), partial(call, "tanh")
 
 
 def absolute(x: Expr) -> Expr:
     return x if x.dtype.kind == "u" else apply("absolute", x)
-
-
-def _sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
 
 
 def _softplus(x: Expr) -> Expr:
@@ -61,7 +58,7 @@ def _hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
-        return x * _sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+        return x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
     return x * 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
 
 
@@ -180,7 +177,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Relu": partial(maximum, 0),
     "Round": partial(apply, "round"),
     "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: gamma * select(x > 0, x, alpha * expm1(x)),
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
     "Sign": lambda x: select(x > 0, constant(1, x.dtype), select(x < 0, -constant(1, x.dtype), x)),
     "Sin": partial(call, "sin"),
     "Sinh": _sinh,
@@ -189,7 +186,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Sqrt": sqrt,
     "Sub": sub,
     "Sum": lambda *xs: reduce(add, xs),
-    "Swish": lambda x, alpha=1.0: x * _sigmoid(x * alpha),
+    "Swish": lambda x, alpha=1.0: x * sigmoid(x * alpha),
     "Tan": lambda x: call("sin", x) / call("cos", x),
     "Tanh": tanh,
     "ThresholdedRelu": lambda x, alpha=1.0: select(x > alpha, x, 0),
