@@ -15,7 +15,13 @@ from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import ExtraTreesClassifier, GradientBoostingClassifier, IsolationForest, RandomForestClassifier
+from sklearn.ensemble import (
+    AdaBoostClassifier,
+    ExtraTreesClassifier,
+    GradientBoostingClassifier,
+    IsolationForest,
+    RandomForestClassifier,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
@@ -82,6 +88,7 @@ MODELS = {
     "pca-k-means": partial(of_numbers, make_pipeline(StandardScaler(), PCA(12), KMeans(16, random_state=0)), 2),
     "extra-trees": partial(of_numbers, ExtraTreesClassifier(random_state=0), 3, rows=1000),
     "linear-discriminant": partial(of_numbers, LinearDiscriminantAnalysis(), 5),
+    "adaboost": partial(of_numbers, AdaBoostClassifier(random_state=0), 3),
     "one-hot": one_hot,
     "string-columns": string_columns,
     "tf-idf": tf_idf,

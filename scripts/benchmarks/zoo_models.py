@@ -80,7 +80,7 @@ ZOO: dict[str, dict[str, Call]] = {
     "Hugging Face hub": {
         "minilm": tokens(*_BERT),
         "minilm-quantized": tokens(*_BERT),
-        "piper": Call("60 phonemes", _piper),
+        **dict.fromkeys(("piper", "piper-high"), Call("60 phonemes", _piper)),
         "kokoro": _SPEECH,
         "kokoro-quantized": _SPEECH,
     },
@@ -98,13 +98,16 @@ ZOO: dict[str, dict[str, Call]] = {
         "inception-v3": image(side=299),
         "densenet121": image(),
         "dinov2-small": image("pixel_values"),
-        **dict.fromkeys(("squeezenet", "resnext50", "googlenet"), image()),
+        **dict.fromkeys(("squeezenet", "resnext50", "googlenet", "mobilenet-v3-small", "fcn-resnet50"), image()),
         "lraspp-mobilenet": image(side=512),
     },
     "PyTorch, dynamo": dict.fromkeys(
-        ("efficientnet-b0", "shufflenet-v2", "convnext-tiny", "swin-t", "regnet-y", "mnasnet"), image()
+        ("efficientnet-b0", "shufflenet-v2", "convnext-tiny", "swin-t", "regnet-y", "mnasnet", "efficientnet-v2-s"),
+        image(),
     ),
-    "Ultralytics": dict.fromkeys(("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n"), image("images", 640)),
+    "Ultralytics": dict.fromkeys(
+        ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n"), image("images", 640)
+    ),
     "Optimum": {
         "wav2vec2": floats("input_values", 1, 32000),
         "whisper-tiny-decoder": _STEP,
@@ -113,18 +116,22 @@ ZOO: dict[str, dict[str, Call]] = {
         "reranker": tokens(*_BERT),
         "e5-small": tokens(*_BERT),
         "distilbert-squad": tokens(*_BERT[:2], vocabulary=28000),
+        "mpnet": tokens(*_BERT[:2]),
+        "bert-ner": tokens(*_BERT, vocabulary=28000),
     },
     "tf2onnx": {
         **dict.fromkeys(
             ("keras-mobilenet-v2", "keras-efficientnet-v2", "keras-nasnet-mobile", "keras-resnet50-v2"),
             floats("input", 1, 224, 224, 3),
         ),
+        "keras-xception": floats("input", 1, 299, 299, 3),
         "keras-text": tokens("input", dtype=np.int32),
     },
     "ONNX Runtime's tools": {
         **dict.fromkeys(("minilm-float16", "minilm-4-bit", "minilm-optimized", "e5-small-optimized"), tokens(*_BERT)),
         "resnet18-static": image("pixel_values"),
         "reranker-dynamic": tokens(*_BERT),
+        "distilbert-squad-dynamic": tokens(*_BERT[:2], vocabulary=28000),
         "bilstm-dynamic": tokens("input"),
         "whisper-tiny-decoder-dynamic": _STEP,
         "whisper-tiny-encoder-dynamic": floats("input_features", 1, 80, 3000),
@@ -135,7 +142,7 @@ ZOO: dict[str, dict[str, Call]] = {
         **dict.fromkeys(
             ("svc", "neighbours", "isolation-forest", "naive-bayes", "gradient-boosting", "pca-k-means"), _TABLE
         ),
-        **dict.fromkeys(("extra-trees", "linear-discriminant"), _TABLE),
+        **dict.fromkeys(("extra-trees", "linear-discriminant", "adaboost"), _TABLE),
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
