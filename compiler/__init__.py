@@ -1,6 +1,5 @@
 """An ahead-of-time compiler for ONNX models. The names in `__all__` are the whole public interface."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from ilc.runtime.errors import (
 from ilc.runtime.generation.stream import Generation
 from ilc.runtime.model import Model, load
 from ilc.runtime.signature import TensorSpec
-from ilc.version import __version__
+from ilc.runtime.version import __version__
 
 if TYPE_CHECKING:
     from ilc.measure.layers import Profile, profile
@@ -55,9 +54,6 @@ _LATER = {
     "connect_ray": "serving.cluster",
     "predictor": "serving.offline",
 }
-
-# ONNX Runtime reads this when it is imported, which nothing above does.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> object:

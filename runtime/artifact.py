@@ -3,22 +3,25 @@
 import hashlib
 import json
 import mmap
+import os
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import ArtifactError
-from ilc.runtime.files import replacing
-from ilc.runtime.manifest import FORMAT_VERSION, MAIN, Json, Manifest, Variant, as_stored, flattened, parse
-from ilc.runtime.signature import Signature
+from .errors import ArtifactError
+from .files import replacing
+from .manifest import FORMAT_VERSION, MAIN, Json, Manifest, Variant, as_stored, flattened, parse
+from .signature import Signature
 
 MANIFEST = "manifest.json"
 
@@ -70,6 +73,18 @@ class Archive:
     @property
     def files(self) -> dict[str, Bytes]:
         return {name: self.entries[entry] for name, entry in self.variant.files.items()}
+
+    def each_variant(self) -> list["Archive"]:
+        """For each of them, the artifact as if it held no other."""
+
+        def only(name: str | None) -> Archive:
+            programs = {
+                key: replace(program, variants=tuple(x for x in program.variants if x.name in (name, None)))
+                for key, program in self.manifest.programs.items()
+            }
+            return replace(self, manifest=replace(self.manifest, programs=programs))
+
+        return [only(name) for name in dict.fromkeys(each.name for each in self.manifest.programs[MAIN].variants)]
 
 
 def rebuilt(archive: Archive, files: Mapping[str, Bytes], **changes: Any) -> Archive:
@@ -147,12 +162,20 @@ def read(path: Path) -> Archive:
     """Open and check an artifact. Nothing in it is executed."""
     with reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
         manifest = _manifest(path, archive)
-        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        mapped = _contents(file)
         entries = {name: _entry(archive, name, mapped) for name in manifest.entries}
         for name, found in describe_entries(entries).items():
             if found != manifest.entries[name]:
                 raise ValueError(f"the checksum of {name} is wrong")
     return Archive(path, manifest, entries)
+
+
+def _contents(file: BufferedReader) -> Bytes:
+    if sys.platform == "win32":  # which would let nobody replace or delete a mapped file
+        copy = aligned_bytes(file.seek(0, os.SEEK_END))
+        file.seek(0)
+        return copy[: file.readinto(copy.data)]
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def _manifest(path: Path, archive: zipfile.ZipFile) -> Manifest:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ilc.runtime.errors import ArtifactError
+from .errors import ArtifactError
 
 # The ways out, when a temporary file cannot grow.
 NO_ROOM = {

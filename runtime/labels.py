@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ilc.runtime.runners import Call
-from ilc.runtime.signature import Feeds, TensorSpec
+from .runners import Call
+from .signature import Feeds, TensorSpec
 
 # By output: its `names`, and its `form`. "text" is a tensor of positions among them; "maps" has a column for each.
 Labels = Mapping[str, Mapping[str, Any]]

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,15 @@ from typing import Any
 # numpy asks the processor itself, which stays true under emulators where /proc/cpuinfo describes the host.
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found,unused-ignore]
 
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+# What --platform calls each system and architecture.
+PLATFORMS = {
+    ("linux", "x86_64"): "linux-x86_64",
+    ("linux", "aarch64"): "linux-aarch64",
+    ("darwin", "aarch64"): "macos-arm64",
+    ("darwin", "x86_64"): "macos-x86_64",
+    ("win32", "x86_64"): "windows-x86_64",
+}
 _PROCESS = Path("/proc/self")
 # By the type of a hierarchy's file system, the files that hold a group's quota and then its period.
 _QUOTA_FILES = {"cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cgroup2": ("cpu.max",)}
@@ -55,7 +65,22 @@ def _control_groups() -> Iterator[tuple[Path, tuple[str, ...]]]:
 
 
 def host() -> dict[str, str]:
-    return {"os": sys.platform, "architecture": platform.machine()}
+    # Windows names the hardware's architecture, even to a Python that it emulates.
+    found = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+    return {"os": sys.platform, "architecture": _architecture(found)}
+
+
+def _architecture(name: str) -> str:
+    return _ARCHITECTURES.get(name.lower(), name)
+
+
+def platform_of(requires: Mapping[str, Any]) -> str:
+    system, architecture = requires["os"], _architecture(requires["architecture"])
+    return PLATFORMS.get((system, architecture), f"{system}-{architecture}")
+
+
+def is_for_this_platform(requires: Mapping[str, Any]) -> bool:
+    return platform_of({**host(), **requires}) == platform_of(host())
 
 
 def cpu_features() -> list[str]:
@@ -65,7 +90,7 @@ def cpu_features() -> list[str]:
 def shortfall(requires: Mapping[str, Any]) -> str | None:
     """What `requires` asks for and this machine lacks, if anything."""
     for key, found in host().items():
-        if requires.get(key, found) != found:
+        if requires.get(key, found) != found and not is_for_this_platform(requires):
             return f"the {key} {requires[key]} (this machine's is {found})"
     missing = [name for name in requires.get("cpu_features", ()) if name not in cpu_features()]
     return f"CPU instructions that this machine lacks ({', '.join(missing)})" if missing else None

@@ -1,11 +1,11 @@
 """The manifest: what an artifact holds, and how it was built. docs/artifact-format.md describes each field."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ilc.runtime.machine import shortfall
-from ilc.runtime.signature import Signature, read_signature, signature_json
+from .machine import is_for_this_platform, shortfall
+from .signature import Signature, read_signature, signature_json
 
 FORMAT_VERSION = 2
 MAIN = "main"  # the program that callers run. Its runner may call the others
@@ -21,6 +21,7 @@ class Variant:
     details: Json  # the target's own
     files: Mapping[str, str]  # from the name that the runner knows to the entry, which variants may share
     self_check: Json | None = None
+    name: str | None = None  # if a target has several
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,13 @@ class Program:
 
     @property
     def variant(self) -> Variant:
-        """The best that this machine runs. Failing that the last, whose runner then says what is lacking."""
-        return next((each for each in self.variants[:-1] if not shortfall(each.requires)), self.variants[-1])
+        return nearest(self.variants)
+
+
+def nearest(variants: Sequence[Variant]) -> Variant:
+    """The best that this machine runs. Failing that the least demanding, whose runner then says what is lacking."""
+    near = [each for each in variants if is_for_this_platform(each.requires)] or variants
+    return next((each for each in near[:-1] if not shortfall(each.requires)), near[-1])
 
 
 @dataclass(frozen=True)
@@ -83,12 +89,13 @@ def flattened(manifest: Manifest) -> Json:
     """As users get it: this machine's variant of each program is at the top level, where format 1 had the only one."""
     flat, main = as_stored(manifest), manifest.programs[MAIN]
     flat |= {"format_version": manifest.format_version, "runtime": main.runtime, **signature_json(main.signature)}
-    flat |= {"requires": {}, "details": {}, "self_check": main.variant.self_check}
+    flat |= {"requires": {}, "details": {}, "self_check": main.variant.self_check, "variant": main.variant.name}
     for name, program in manifest.programs.items():
         flat["requires"] |= program.variant.requires
         flat["details"] |= program.variant.details | ({} if name == MAIN else {name: signature_json(program.signature)})
         for variant in flat["programs"][name]["variants"]:
-            del variant["details"], variant["self_check"]
+            del variant["details"]
+            variant["has_self_check"] = bool(variant.pop("self_check"))
     return flat
 
 

@@ -8,20 +8,20 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ilc.runtime import artifact
-from ilc.runtime.errors import ArtifactError, MismatchError, OptionError, check_number
-from ilc.runtime.generation.sampling import sampler
-from ilc.runtime.generation.stream import Generation
-from ilc.runtime.labels import labelled, labelled_spec
-from ilc.runtime.machine import usable_cores
-from ilc.runtime.manifest import flattened
-from ilc.runtime.runners import CLOSED, Call, LoadOptions, Runner, start_runner
-from ilc.runtime.self_check import self_check_fault
-from ilc.runtime.signature import Feeds, check_feeds
-from ilc.runtime.units import byte_count
+from . import artifact
+from .errors import ArtifactError, MismatchError, OptionError, check_number
+from .generation.sampling import sampler
+from .generation.stream import Generation
+from .labels import labelled, labelled_spec
+from .machine import usable_cores
+from .manifest import flattened
+from .runners import CLOSED, Call, LoadOptions, Runner, start_runner
+from .self_check import self_check_fault
+from .signature import Feeds, check_feeds
+from .units import byte_count
 
 if TYPE_CHECKING:
-    from ilc.runtime.generation.decoder import Decoder
+    from .generation.decoder import Decoder
 
 MAX_THREADS = 256
 _REMEMBERED_SHAPES = 256
@@ -150,8 +150,10 @@ def load(
     """Open an artifact. `threads` is how many work on one call; by default, one for each core that may be used.
 
     For the GPU targets, `device` is the GPU's index, by default 0. `cuda_graphs` replays calls of repeated shapes; it
-    is on by default for TensorRT, and off for ONNX Runtime. A GPU artifact runs one stored input as it loads, and is
-    refused if the answer is wrong; `self_check=False` skips that.
+    is on by default for TensorRT, and off for ONNX Runtime.
+
+    Code that could not run where it was built, as for a GPU or another platform, runs one stored input as it loads,
+    and is refused if the answer is wrong; `self_check=False` skips that.
 
     For TensorRT, `contexts` is how many calls can run at once in each optimization profile, by default 2.
     `runtime_cache` is the folder where TensorRT-RTX keeps the kernels that it compiles, or False for none.

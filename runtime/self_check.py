@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.artifact import Archive, Bytes, as_entry, reading
-from ilc.runtime.errors import InputError
-from ilc.runtime.manifest import Json
-from ilc.runtime.runners import Runner
+from .artifact import Archive, Bytes, as_entry, reading
+from .errors import InputError
+from .manifest import Json
+from .runners import Runner
 
 Array = NDArray[Any]
 
@@ -25,9 +25,9 @@ MOST_STORED = 65521
 
 _SPREAD = 2654435761  # a prime, whose multiples visit every row and column of a longer output
 _NOT_FINITE = (
-    "holds NaN or infinity, most likely from an overflow in FP16. Try a target with more range, such as trt-bf16"
+    "holds NaN or infinity. On a GPU that is most likely an overflow in FP16, so try a target such as trt-bf16"
 )
-_MISCOMPILED = "The GPU's software does not compute the graph that was built; try another release, or another target"
+_MISCOMPILED = "This machine does not compute the graph that was built; try another release, or another target"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ilc.runtime.errors import InputError, some
+from .errors import InputError, some
 
 Feeds = Mapping[str, Any]
 

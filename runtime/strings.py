@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import InputError
-from ilc.runtime.signature import Dimension, Feeds, Signature, TensorSpec
+from .errors import InputError
+from .signature import Dimension, Feeds, Signature, TensorSpec
 
 # By input: its `vocabulary`. One whose texts are split has a `pattern` that finds tokens, the `shortest` of those, the
 # `padding` after them, the `dimension` that counts them, and perhaps a `case` and a `locale`.

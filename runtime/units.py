@@ -2,7 +2,7 @@
 
 import re
 
-from ilc.runtime.errors import OptionError
+from .errors import OptionError
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 

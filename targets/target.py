@@ -39,6 +39,10 @@ class Lowered:
     # For --tune: changes to try in the setting "tuned". One that names a "routine" can also be made "by_node".
     candidates: Sequence[dict[str, Any]] = ()
     advice: str = ""  # for a user whose artifact fails its check
+    notes: Sequence[str] = ()
+    name: str | None = None  # of this variant
+    # The same for further machines, after this one in merit. An entry that they share is stored once.
+    variants: "Sequence[Lowered]" = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Target:
     # Why the target could not run an operator once it is raised to the working opset, if there is a reason.
     objection: Callable[[str], str | None] = lambda op: None
     needs_ranges: bool = False  # every dynamic dimension must have a largest size
+    # If nothing that it builds with these settings runs here: those of a build that does, to be checked in its place.
+    stand_in: Callable[[Mapping[str, Any]], Mapping[str, Any] | None] = lambda settings: None
     # Why its artifacts could not run on this machine, and what would help.
     obstacle: Callable[[], str | None] = lambda: None
     tools: tuple[str, ...] = ()  # distributions whose versions go into the manifest

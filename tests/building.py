@@ -13,10 +13,9 @@ from onnx import helper, numpy_helper
 import ilc
 from ilc.cli import main
 from ilc.runtime import artifact
-from ilc.runtime.machine import shortfall
-from ilc.targets.codegen.isa import ISAS, requirements
+from ilc.targets.codegen.isa import ISAS, runs_here
 
-RUNNABLE_ISAS = [name for name, isa in ISAS.items() if not shortfall(requirements(isa))] + ["simd128"]
+RUNNABLE_ISAS = [name for name, isa in ISAS.items() if runs_here(isa)] + ["simd128"]
 
 
 def ilc_(*arguments, status=0):

@@ -1,10 +1,10 @@
-"""Generated inputs with their expected outputs, and with how far from those a right GPU can land by rounding alone.
+"""Generated inputs with their expected outputs, and with how far from those a right machine can land by rounding alone.
 
-They come from an artifact's stored graph, so they hold nothing of the user's data, and `ilc build` can make them too.
+They come from the finished graph, so they hold nothing of the user's data, and `ilc build` can make them too.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,13 +17,14 @@ from ilc.data import samples
 from ilc.data.sample_sizes import SMALL, size_choices
 from ilc.passes.ir.discontinuities import find_discontinuities, has_fixed_shape
 from ilc.passes.ir.graph import Array, Graph, Tensor
-from ilc.passes.ir.match import RANDOM
+from ilc.passes.ir.match import RANDOM, is_random
 from ilc.passes.onnx_io.load import load_graph
 from ilc.passes.onnx_io.source import graphs_in
 from ilc.passes.quantization.rounding import dithered, has_rounding, unrounded
 from ilc.passes.quantization.simulation import simulator
 from ilc.runtime import artifact, self_check
 from ilc.runtime.errors import UnsupportedError
+from ilc.runtime.manifest import MAIN
 from ilc.runtime.self_check import Expected, correlation_of, error_of, repeated, sampled
 from ilc.runtime.signature import Signature
 from ilc.targets.target import FP32, HALF_PRECISION_ERROR
@@ -64,19 +65,33 @@ class Probe:
         return len(self.limits), sum(bool(y.correlation) for y in self.expected.values()), -max(self.limits, default=0)
 
 
+Prober = Callable[[Signature, bool], Probe]  # given the ranges of sizes, and whether to use typical sizes or small ones
+
+
 @contextmanager
-def probing(archive: artifact.Archive) -> Iterator[Callable[[Signature, bool], Probe]]:
-    """The function takes the ranges of sizes, and whether to use their typical sizes in place of small ones."""
-    with stored_source(archive) as source, simulator() as simulation:
-        if any(node.op_type in RANDOM for each in graphs_in(source.model.graph) for node in each.node):
-            raise NoProbe("the model draws random numbers")
-        graph, rounds = load_graph(source, trust_labels=True), has_rounding(source.model)
-        moved, factor = dithered(graph)
+def probing(archive: artifact.Archive) -> Iterator[Prober]:
+    """Of the graph that a GPU artifact stores."""
+    with stored_source(archive) as source:
+        floor = HALF_PRECISION_ERROR if has_rounding(source.model) else FP32.max_error
+        with probing_graph(
+            load_graph(source, trust_labels=True), floor, archive.manifest.options.get("values") or {}
+        ) as probe:
+            yield probe
+
+
+@contextmanager
+def probing_graph(graph: Graph, floor: float, values: Mapping[str, Any]) -> Iterator[Prober]:
+    """`floor` is the least limit."""
+    inner = (each for node in graph.nodes for body in node.subgraphs for each in graphs_in(body))
+    if any(map(is_random, graph.nodes)) or any(node.op_type in RANDOM for each in inner for node in each.node):
+        raise NoProbe("the model draws random numbers")
+    with simulator() as simulation:
         try:
+            moved, factor = dithered(graph)
             exact, rounded = simulation.open(unrounded(graph)), simulation.open(moved)
         except UnsupportedError as error:
             raise NoProbe("ONNX Runtime cannot run its graph on the CPU") from error
-        jumps, floor = find_discontinuities(graph), HALF_PRECISION_ERROR if rounds else FP32.max_error
+        jumps = find_discontinuities(graph)
         # Many choices side by side can be counted. What is computed from a choice can be anything.
         smooth = {
             name: y not in jumps.after and (y not in jumps.choices or (has_fixed_shape(y) and not _is_float(y)))
@@ -90,7 +105,7 @@ def probing(archive: artifact.Archive) -> Iterator[Callable[[Signature, bool], P
             found = {name: _expect(y, [run[name] for run in runs], floor, smooth[name]) for name, y in outputs.items()}
             return Probe(feeds, {name: each for name, each in found.items() if each})
 
-        yield partial(_probe, graph, archive.manifest.options.get("values") or {}, measure)
+        yield partial(_probe, graph, values, measure)
 
 
 def _is_float(y: Array | Tensor) -> bool:
@@ -98,7 +113,7 @@ def _is_float(y: Array | Tensor) -> bool:
 
 
 def _expect(y: Array, runs: list[Array], floor: float, is_smooth: bool) -> Expected | None:
-    """What can be asked of a GPU, given the exact output and the runs that round it."""
+    """What can be asked of a machine, given the exact output and the runs that round it."""
     values = sampled(y)
     finite = values[np.isfinite(values)].astype(float)
     if not is_smooth or any(run.shape != y.shape for run in runs):
@@ -141,12 +156,28 @@ def _probe(
 
 
 def with_self_check(archive: artifact.Archive) -> artifact.Archive:
-    """The artifact with a small probe in it, or with a note of why there is none."""
+    """The GPU artifact with a small probe in it, or with a note of why there is none."""
     try:
         with probing(archive) as probe:
-            found = probe(archive.signature, False)
+            return carrying(archive, probe(archive.signature, False), {archive.variant.name})
     except NoProbe as reason:
-        notes = dict.fromkeys([*archive.manifest.notes, f"there is no self-check at load: {reason}"])
-        return replace(archive, manifest=replace(archive.manifest, notes=list(notes)))
-    record, data = self_check.encode(found.feeds, found.expected)
-    return artifact.rebuilt(archive, archive.files | {self_check.ENTRY: data}, self_check=record)
+        return without_self_check(archive, reason)
+
+
+def carrying(archive: artifact.Archive, probe: Probe, names: Collection[str | None]) -> artifact.Archive:
+    """With a self-check in the variants of these names."""
+    (record, data), main = self_check.encode(probe.feeds, probe.expected), archive.manifest.programs[MAIN]
+    variants = tuple(
+        replace(x, self_check=record, files={**x.files, self_check.ENTRY: self_check.ENTRY}) if x.name in names else x
+        for x in main.variants
+    )
+    programs, added = {**archive.manifest.programs, MAIN: replace(main, variants=variants)}, {self_check.ENTRY: data}
+    manifest = replace(
+        archive.manifest, programs=programs, entries={**archive.manifest.entries, **artifact.describe_entries(added)}
+    )
+    return replace(archive, manifest=manifest, entries={**archive.entries, **added})
+
+
+def without_self_check(archive: artifact.Archive, reason: NoProbe) -> artifact.Archive:
+    notes = dict.fromkeys([*archive.manifest.notes, f"there is no self-check at load: {reason}"])
+    return replace(archive, manifest=replace(archive.manifest, notes=list(notes)))

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -19,7 +19,7 @@ from ilc.checking.stretches import Twins
 from ilc.passes.onnx_io.source import Processing
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import InputError, MachineError
-from ilc.runtime.machine import usable_cores
+from ilc.runtime.machine import shortfall, usable_cores
 from ilc.runtime.model import Model
 from ilc.runtime.runners import Call, LoadOptions
 from ilc.runtime.signature import Feeds
@@ -40,6 +40,8 @@ class Verification:
     failed_on: Feeds | None = None
     shares_draws: bool = False  # both sides read their random numbers from one table
     postprocessing: "Verification | None" = None  # where that was checked by itself
+    variants: list[str] = field(default_factory=list)  # those that ran
+    stand_in: "Verification | None" = None  # of the same graph, built for this machine
 
     @property
     def broken_limit(self) -> float | None:
@@ -70,6 +72,8 @@ class Verification:
             "branches": self.branches and asdict(self.branches),
             "shared_draws": self.shares_draws,
             "postprocessing": self.postprocessing and self.postprocessing.as_json(),
+            "variants": self.variants,
+            "stand_in": self.stand_in and self.stand_in.as_json(),
         }
         return record | {key: value for key, value in further.items() if value}
 
@@ -95,10 +99,32 @@ def running(archive: Archive) -> Iterator[tuple[Call | None, str | None]]:
         yield run, lack
 
 
+def _for_each_variant(check: Callable[..., Verification], *archives: Archive) -> Verification:
+    """The worst, of those that run here. The archives are builds for the same machines, and go side by side."""
+    sides = list(zip(*(each.each_variant() for each in archives), strict=False))
+    ran = [each for each in sides if each[0].variant.name and not shortfall(each[0].requires)]
+    if not ran:
+        return check(*archives)
+    results, names = [check(*each) for each in ran], [str(each[0].variant.name) for each in ran]
+
+    def gravity(result: Verification) -> tuple[float, ...]:
+        return bool(result.mismatch), bool(result.reason), max((x.error for x in result.outputs.values()), default=0)
+
+    worst, name = max(zip(results, names, strict=True), key=lambda pair: gravity(pair[0]))
+    mismatch = f"for {name}, {worst.mismatch}" if worst.mismatch and sides[1:] else worst.mismatch
+    return replace(worst, mismatch=mismatch, variants=names if worst.outputs else [])
+
+
 def verify_archive(
     archive: Archive, baseline: Baseline, max_error: float | None, lossy: bool, twins: Twins | None = None
 ) -> Verification:
     """`lossy` says that the compiler has lowered the precision, so that the error is a budget and not a fault."""
+    return _for_each_variant(lambda each: _verify(each, baseline, max_error, lossy, twins), archive)
+
+
+def _verify(
+    archive: Archive, baseline: Baseline, max_error: float | None, lossy: bool, twins: Twins | None
+) -> Verification:
     heading = f"the artifact does not match its source on {baseline.origin} inputs:"
     with running(archive) as (run, simulated):
         if not run or baseline.obstacle:
@@ -140,6 +166,10 @@ def verify_beside_twin(archive: Archive, twin: Archive, baseline: Baseline, by_s
     """A quantized twin has kept the budget in each stretch. The artifact must give the twin's answers."""
     if not by_stretches.outputs:
         return by_stretches
+    return _for_each_variant(partial(_beside_twin, baseline, by_stretches), archive, twin)
+
+
+def _beside_twin(baseline: Baseline, by_stretches: Verification, archive: Archive, twin: Archive) -> Verification:
     with running(archive) as (run, _), running(twin) as (run_twin, _):
         assert run and run_twin, "the twin ran before"
         results, twins = ([each(sample.feeds) for sample in baseline.samples] for each in (run, run_twin))
@@ -158,6 +188,12 @@ def verify_postprocessing(
     whole: Archive, bare: Archive, after: Processing, baseline: Baseline, bare_error: float
 ) -> Verification:
     """Against the same artifact without it, followed by the postprocessing alone."""
+    return _for_each_variant(partial(_after_bare, after, baseline, bare_error), whole, bare)
+
+
+def _after_bare(
+    after: Processing, baseline: Baseline, bare_error: float, whole: Archive, bare: Archive
+) -> Verification:
     with running(bare) as (run, _):
         answer = run and with_processing(run, None, after)
         samples = [Sample(x.feeds, "its own graph", answer(x.feeds)) for x in baseline.samples] if answer else []
@@ -165,7 +201,7 @@ def verify_postprocessing(
     if whole.details.get("padding") != bare.details.get("padding"):
         # Attention's scales then come from fewer keys, so each side errs from the source in its own way.
         limit = max(rounding_limit(baseline), 2 * bare_error)
-    return verify_archive(whole, replace(baseline, samples=samples, judges={}, follow=None), limit, False)
+    return _verify(whole, replace(baseline, samples=samples, judges={}, follow=None), limit, False, None)
 
 
 def _gravity(limit: float, check: OutputCheck) -> tuple[float, ...]:

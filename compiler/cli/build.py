@@ -32,7 +32,7 @@ def _profiles(context: click.Context, parameter: click.Parameter, items: tuple[s
 
 
 self_check_option = click.option(
-    "--self-check/--no-self-check", default=True, help="Check a GPU artifact as it loads.  [default: on]"
+    "--self-check/--no-self-check", default=True, help="Check code that cannot run here as it loads.  [default: on]"
 )
 ENGINE_OPTIONS = {
     "gpu": click.option("--gpu", multiple=True, metavar="smNN", help="A GPU to build for, if not this machine's."),

@@ -25,6 +25,7 @@ from ilc.cli.terminal import (
     with_options,
 )
 from ilc.cli.termination import tidy_termination
+from ilc.runtime.machine import PLATFORMS
 
 _IMAGE_OPTIONS = {
     "input": click.option("--image-input", "input", metavar="NAME", help="Which input takes the photo."),
@@ -129,12 +130,20 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
         max_error_option,
         click.option("--verify/--no-verify", default=True, help="Check the artifact against the model.  [default: on]"),
         click.option("--require-verified", is_flag=True, help="Fail if the artifact could not be checked."),
+        self_check_option,
     ],
     "CPU and WebAssembly": [
         click.option(
             "--cpu",
+            multiple=True,
             metavar="ISA",
-            help="avx512-vnni, avx512, avx2, neon-dot, neon or portable.  [default: the best here]",
+            help="Repeatable: avx512-vnni, avx512, avx2, neon-dot, neon, portable.  [default: best here, and avx2]",
+        ),
+        click.option(
+            "--platform",
+            multiple=True,
+            metavar="NAME",
+            help=f"Repeatable: {', '.join(PLATFORMS.values())}.  [default: this one]",
         ),
         click.option("--direct", is_flag=True, help="Compute convolutions without Winograd's algorithm."),
         click.option("--tune", is_flag=True, help="Time tiles and routines on this machine, and keep the fastest."),
@@ -143,7 +152,6 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
     "NVIDIA GPUs": [
         *ENGINE_OPTIONS.values(),
         click.option("--defer", is_flag=True, help="Store the finished graph, and leave the engine to `ilc build`."),
-        self_check_option,
     ],
     "Text generation": [
         click.option("--tokenizer", type=PATH, help="A decoder's tokenizer.json: the artifact then generates text."),
@@ -205,6 +213,7 @@ def compile_command(
       ilc compile model.onnx --target cpu-int8 --calib samples.npz
       ilc compile model.onnx --target trt-fp8 --dim batch=1:8:32
       ilc compile model.onnx --target cpu --target wasm -o build
+      ilc compile model.onnx --platform linux-x86_64 --platform macos-arm64
       ilc compile decoder.onnx --target cpu-int4 --tokenizer tokenizer.json
     """
     from ilc.pipeline.builds import build, for_each_target
@@ -212,7 +221,9 @@ def compile_command(
 
     # A project's settings may be meant for other targets than this command's.
     inherited = [name for name in options if context.get_parameter_source(name) == ParameterSource.DEFAULT_MAP]
-    own = {name: options.pop(name) for name in ("cpu", "direct", "tune", "threads", "defer", *ENGINE_OPTIONS)}
+    own = {
+        name: options.pop(name) for name in ("cpu", "platform", "direct", "tune", "threads", "defer", *ENGINE_OPTIONS)
+    }
     declined = {"softmax": False} if options["softmax"] is False else {}
     image, postprocess = (
         given_options({name.removeprefix("head_"): options.pop(name) for name in names})

@@ -1,5 +1,6 @@
 """`ilc export`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -13,20 +14,44 @@ from ilc.cli.terminal import (
 )
 from ilc.cli.termination import tidy_termination
 from ilc.runtime import artifact
+from ilc.runtime.errors import OptionError
 from ilc.runtime.files import replacing
-from ilc.runtime.manifest import flattened
+from ilc.runtime.manifest import flattened, nearest
 
 
 @click.command()
 @artifact_argument
 @click.option("-o", "--output", "folder", type=PATH, required=True, metavar="DIR", help="Made if need be.")
+@click.option("--platform", metavar="NAME", help="Of the variant to write.  [default: this one]")
+@click.option(
+    "--cpu", metavar="ISA", help="Its instruction set.  [default: the best that runs here, or else the least]"
+)
+@click.option("--prefix", metavar="NAME", help="For the names of its files and of all in its C header.")
 @tidy_termination()
-def export(path: Path, folder: Path) -> None:
+def export(path: Path, folder: Path, platform: str | None, cpu: str | None, prefix: str | None) -> None:
     """Unpack an artifact, for use without Python."""
-    archive = artifact.read(path)
-    files = {name: data.data for name, data in archive.entries.items()}
-    files[artifact.MANIFEST] = memoryview(artifact.manifest_bytes(flattened(archive.manifest)))
+    archive = _chosen(artifact.read(path), platform, cpu)
+    manifest, files = flattened(archive.manifest), dict[str, artifact.Bytes]()
+    for program in archive.manifest.programs:
+        files |= replace(archive, program=program).files
+    files[artifact.MANIFEST] = artifact.as_entry(artifact.manifest_bytes(manifest))
+    if archive.variant.name or prefix is not None:
+        from ilc.targets.cpu.export import for_c
+
+        files = for_c(files, manifest["details"].get("symbol_tag"), prefix)
     for name, data in files.items():
         with replacing(folder / name) as file:
-            file.write(data)
-    show(display.table((folder / name, decimal(len(data))) for name, data in files.items()))
+            file.write(data.data)
+    rows = [(folder / name, decimal(len(data))) for name, data in files.items()]
+    show(display.table(rows + [("variant", archive.variant.name)] * bool(archive.variant.name)))
+
+
+def _chosen(archive: artifact.Archive, platform: str | None, cpu: str | None) -> artifact.Archive:
+    by_name = {each.variant.name: each for each in archive.each_variant()}
+    wanted = {*filter(None, (platform, cpu))}
+    if not (fitting := [each.variant for name, each in by_name.items() if wanted <= {*(name or "").split()}]):
+        held = (
+            f"It has {', '.join(map(str, by_name))}" if any(by_name) else "It has one variant, so leave the flags out"
+        )
+        raise OptionError(f"{archive.path} has no code for {' '.join(filter(None, (platform, cpu)))}. {held}.")
+    return by_name[nearest(fitting).name]

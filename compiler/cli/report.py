@@ -76,7 +76,11 @@ def _quantization_rows(account: dict[str, Any] | None, int16_share: float | None
 
 def verification_rows(verification: dict[str, Any]) -> list[Row]:
     if verification["status"] == "not verified":
-        return [("error", f"not verified: {verification['reason']}")]
+        rows: list[Row] = [("error", f"not verified: {verification['reason']}")]
+        if (stand_in := verification.get("stand_in")) and stand_in["outputs"]:
+            rows.append(("stand-in", f"the same graph was built for {stand_in['variants'][0]}, and checked:"))
+            rows += [("", line) for _, line in verification_rows(stand_in)]
+        return rows
     checks = (f"{name}: {_check_text(check)}" for name, check in verification["outputs"].items())
     samples = _counted(len(verification["shapes"]), f"{verification['inputs']} sample")
     rows = [*labelled("error", checks), ("", f"{verification['status']} on {samples}")]
@@ -121,6 +125,16 @@ def _profile_rows(manifest: Json) -> list[Row]:
     return labelled("profiles", lines) if profiles[1:] else []
 
 
+def _variant_rows(manifest: Json) -> list[Row]:
+    ran, variants = manifest["verification"].get("variants", ()), manifest["programs"]["main"]["variants"]
+
+    def line(variant: Json) -> str:
+        unchecked = "has not run, and checks itself as it loads" if variant["has_self_check"] else "not checked"
+        return f"{variant['name']}: {'checked against the source' if variant['name'] in ran else unchecked}"
+
+    return labelled("variants", map(line, variants)) if variants[1:] else []
+
+
 def _self_check_rows(manifest: Json) -> list[Row]:
     if not (record := manifest.get("self_check")):
         return []
@@ -134,6 +148,11 @@ def _self_check_rows(manifest: Json) -> list[Row]:
 
 def _summary_rows(path: Path, manifest: Json) -> list[Row]:
     source, details, cpu = manifest["source"], manifest["details"], manifest["options"].get("cpu")
+    cpu = (
+        f"{len(variants)} variants"
+        if (variants := manifest["programs"]["main"]["variants"])[1:]
+        else manifest["variant"] or cpu
+    )
     stages = [
         _counted(source["nodes"], "node"),
         f"{manifest['passes'][-1]['nodes'] if manifest['passes'] else source['nodes']} after passes",
@@ -172,7 +191,7 @@ def _summary_rows(path: Path, manifest: Json) -> list[Row]:
     if "gpus" in manifest["requires"] and manifest["requires"]["packages"]:
         rows.append(_needs(manifest))
     rows += _quantization_rows(manifest.get("quantization"), details.get("int16", {}).get("share"))
-    rows += verification_rows(manifest["verification"]) + _self_check_rows(manifest)
+    rows += verification_rows(manifest["verification"]) + _variant_rows(manifest) + _self_check_rows(manifest)
     return rows + labelled("note", manifest["notes"])
 
 
@@ -231,7 +250,12 @@ def targets(found: list[dict[str, Any]]) -> RenderableType:
         return f"no ({problems.index(problem) + 1})" if problem else ", ".join(["yes", *details])
 
     rows = (
-        (each["name"], cell(each["problem"], *each["defaults"].values()), cell(each["run_problem"]), each["summary"])
+        (
+            each["name"],
+            cell(each["problem"], *(x for value in each["defaults"].values() for x in np.ravel(value))),
+            cell(each["run_problem"]),
+            each["summary"],
+        )
         for each in found
     )
     notes = table((f"({number})", problem) for number, problem in enumerate(problems, 1))

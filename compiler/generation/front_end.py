@@ -104,11 +104,14 @@ def _lower(decoder: Decoder, target: Target, causal: Graph, settings: Mapping[st
         "page_bytes": page_bytes,
         "end_tokens": dict(decoder.end_tokens),
     }
+    own: dict[str, Any] = {
+        "entries": {TOKENIZER: as_entry(decoder.tokenizer.encode())},
+        "details": {"decoder": described},
+    }
     return replace(
         lowered,
-        entries={TOKENIZER: as_entry(decoder.tokenizer.encode())},
-        requires={},
-        details={"decoder": described},
+        **own,
+        variants=[replace(each, **own) for each in lowered.variants],
         runtime=RUNTIME,
         programs={STEP: (graph, lowered)},
         advice=f"{_ADVICE} {lowered.advice}".strip(),

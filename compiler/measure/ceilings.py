@@ -1,7 +1,7 @@
 """This machine's ceilings, measured with its best instruction set."""
 
+import atexit
 import ctypes
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from ilc.runtime import artifact, machine
-from ilc.targets.codegen.isa import ISAS, Isa, requirements
+from ilc.runtime.runners.libraries import load_library
+from ilc.targets.codegen.isa import Isa, best_here
 from ilc.targets.codegen.toolchain import compile_c
+from ilc.targets.cpu.hosts import Host, this_host
 
 _SOURCE = Path(__file__).with_name("c") / "ceilings.c"
 _FOOTPRINTS = [2**power for power in range(15, 30, 2)]
@@ -37,25 +39,23 @@ def compile_probes(isa: Isa, triple: str, *flags: str) -> bytes:
 
 
 @cache
-def _library(isa: Isa) -> ctypes.CDLL:
-    triple = f"{machine.host()['architecture']}-linux-gnu"
-    with tempfile.TemporaryDirectory(prefix="ilc-") as folder:
-        (path := Path(folder, "ceilings.so")).write_bytes(compile_probes(isa, triple, "-shared"))
-        return ctypes.CDLL(str(path))
+def _library(host: Host, isa: Isa) -> ctypes.CDLL:
+    code, unload = load_library(artifact.as_entry(compile_probes(isa, host.triple, *host.flags)))
+    atexit.register(unload)
+    return code
 
 
 @cache
 def measure_ceilings(threads: int) -> Ceilings | None:
-    if machine.host()["os"] != "linux":
+    if not (host := this_host()):
         return None
-    threads = min(threads, machine.usable_cores())
-    isa = next(isa for isa in ISAS.values() if not machine.shortfall(requirements(isa)))
+    threads, isa = min(threads, machine.usable_cores()), best_here()
     memory = artifact.aligned_bytes(_FOOTPRINTS[-1])
     memory[:] = 0  # untouched pages would all be one page
     with ThreadPoolExecutor(threads) as pool:
 
         def best_rate(name: str, footprint: int) -> float:
-            function, part = getattr(_library(isa), name), max(footprint // threads // 4096, 1) * 4096
+            function, part = getattr(_library(host, isa), name), max(footprint // threads // 4096, 1) * 4096
             function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
             return _best_rate(
                 lambda rounds: sum(

@@ -38,7 +38,7 @@ def compile(
     dims: DimOptions | None = None,
     shapes: ShapeOptions | None = None,
     freeze_defaults: bool = False,
-    cpu: str | None = None,
+    cpu: str | Sequence[str] | None = None,
     direct: bool = False,
     tune: bool = False,
     threads: bool = False,
@@ -62,6 +62,7 @@ def compile(
     profiles: Sequence[DimOptions] = (),
     self_check: bool = True,
     require_verified: bool = False,
+    platform: str | Sequence[str] = (),
 ) -> Artifact:
     """Compile an ONNX model, check the result against it, and write one artifact for `load`.
 
@@ -74,7 +75,8 @@ def compile(
     dims                for a dynamic dimension, (min, typical, max), or one size to fix it
     shapes              for an input, its one shape
     freeze_defaults     treat the inputs that have default values as constants
-    cpu                 the instruction set of the cpu targets; by default, this machine's best
+    cpu                 instruction sets for the cpu targets; by default, this machine's best and a common one
+    platform            systems for the cpu targets, such as "macos-arm64"; by default, this one
     direct              for the cpu and wasm targets, compute every convolution without Winograd's algorithm
     tune                for the cpu targets, time tiles and algorithms on this machine, and keep the fastest
     threads             for the wasm targets, add a second module that can use several threads
@@ -87,7 +89,7 @@ def compile(
     values              for an input whose values decide shapes, their (min, typical, max)
     profiles            further optimization profiles, each a dict like `dims` with ranges inside those
     require_verified    raise an error where the artifact would be written as "not verified"
-    self_check          for the GPU targets, store an input that every load runs to check the answer
+    self_check          for code that cannot run here, store an input that every load runs to check the answer
     inputs              what to check on: a file, {name: array}, or several of those dicts
     dump                a folder that gets the graph after each pass
     weights             a safetensors file, whose tensors replace the initializers of the same names
@@ -112,6 +114,7 @@ def compile(
         freeze_defaults=freeze_defaults,
         for_target={
             "cpu": cpu,
+            "platform": platform,
             "direct": direct,
             "tune": tune,
             "threads": threads,

@@ -14,8 +14,8 @@ from ilc.passes.onnx_io.signature import signature_of
 from ilc.passes.onnx_io.source import Source
 from ilc.runtime.artifact import Archive, Bytes, describe_entries
 from ilc.runtime.manifest import MAIN, Json, Manifest, Program, Variant
+from ilc.runtime.version import __version__
 from ilc.targets.target import Lowered, Target
-from ilc.version import __version__
 
 
 def tool_versions(target: Target) -> dict[str, str]:
@@ -38,11 +38,22 @@ def make_archive(
 ) -> Archive:
     entries: dict[str, Bytes] = {}
     names, programs = Names(), {}
+
+    def entry_for(file: str, data: Bytes, variant: str | None) -> str:
+        if known := next((name for name, each in entries.items() if each is data), None):
+            return known
+        stem, dot, suffix = file.partition(".")
+        name = names.fresh(f"{stem}.{variant.replace(' ', '.')}{dot}{suffix}" if variant and file in entries else file)
+        entries[name] = data
+        return name
+
+    def variant_of(own: Lowered) -> Variant:
+        files = {file: entry_for(file, data, own.name) for file, data in own.entries.items()}
+        return Variant(dict(own.requires), dict(own.details), files, name=own.name)
+
     for name, (own_graph, own) in {MAIN: (graph, lowered), **lowered.programs}.items():
-        files = {file: names.fresh(file) for file in own.entries}
-        entries |= {files[file]: data for file, data in own.entries.items()}
-        variant = Variant(dict(own.requires), dict(own.details), files)
-        programs[name] = Program(own.runtime or target.runtime, signature_of(own_graph), (variant,))
+        variants = tuple(map(variant_of, (own, *own.variants)))
+        programs[name] = Program(own.runtime or target.runtime, signature_of(own_graph), variants)
     manifest = Manifest(
         target=target.name,
         precision={"name": target.precision.name, "max_error": target.precision.max_error},
@@ -60,7 +71,7 @@ def make_archive(
         labels=graph.labels,
         metadata=graph.metadata,
         passes=list(passes),
-        notes=list(_notes(graph)),
+        notes=[*_notes(graph), *lowered.notes],
     )
     return Archive(path, manifest, entries)
 

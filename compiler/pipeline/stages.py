@@ -1,5 +1,6 @@
 """The stages of one build, from the graph that the passes left to the artifact. `build` lists them."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -9,6 +10,7 @@ from typing import Any
 from ilc.checking.baseline import Baseline, take_baseline
 from ilc.checking.gpu_checks import check_on_this_gpu
 from ilc.checking.oracles import Refusal
+from ilc.checking.other_machines import unable_to_run, with_self_checks
 from ilc.checking.probes import with_self_check
 from ilc.checking.stretches import expose_selections, first_wrong_node, without_outputs
 from ilc.checking.verify import Verification, rounding_limit, verify_archive, verify_beside_twin, verify_postprocessing
@@ -29,6 +31,7 @@ from ilc.pipeline.prepare import dump, frozen, step
 from ilc.pipeline.quantize import Request, describe_imported, quantize
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import Error, MismatchError, OptionError, UnverifiedError
+from ilc.runtime.machine import shortfall
 from ilc.runtime.signature import Feeds
 from ilc.targets.target import Lowered
 
@@ -43,14 +46,16 @@ def build(job: Job) -> Archive:
             job.target.screen(plan.graph, job.settings, plan.job.options.calibration is not None)
     # Each of these runs the source model, lowers the graph and checks the result. The first may do so several times.
     built = _quantize(plan, plan.rules) if plan.rules else _keep_precision(plan)
-    for stage in (_refuse_if_wrong, _drop_cuts, _add_postprocessing, _restore_random_draws, _record, _finish_for_gpu):
+    finishing = (_drop_cuts, _add_postprocessing, _restore_random_draws, _build_for_other_machines)
+    for stage in (_refuse_if_wrong, *finishing, _record, _finish_for_gpu):
         built = stage(plan, built)
     return built.archive
 
 
 @dataclass(frozen=True)
 class _Plan:
-    job: Job  # with the samples that its front end chose
+    job: Job  # with the samples that its front end chose, and the settings of a stand-in if one is checked
+    settings: Mapping[str, Any]  # as they were asked for
     graph: Graph
     source: Source  # as the check runs it
     rules: Rules | None
@@ -90,7 +95,18 @@ def _plan(job: Job) -> _Plan:
     source = in_source(source, graph)
     cuts = expose_selections(graph, source) if rules and options.verify else []
     notes = job.prepared.notes + notes
-    return _Plan(replace(job, options=options), graph, source, rules, given, processing, cuts, notes)
+    checked = (options.verify and job.target.stand_in(job.settings)) or job.settings
+    return _Plan(
+        replace(job, options=options, settings=checked),
+        job.settings,
+        graph,
+        source,
+        rules,
+        given,
+        processing,
+        cuts,
+        notes,
+    )
 
 
 def _rules(job: Job) -> Rules | None:
@@ -155,9 +171,13 @@ def _refuse_if_wrong(plan: _Plan, built: _Built) -> _Built:
             raise _mismatch(plan, built)
     if plan.rules and verification.reason and options.max_error is not None:
         raise UnverifiedError(f"--max-error cannot be enforced: {verification.reason}.\nNothing was written.")
-    if options.require_verified and verification.gap:
-        raise UnverifiedError(f"--require-verified is not met: {verification.gap}.\nNothing was written.")
+    _require_verified(plan, verification)
     return built
+
+
+def _require_verified(plan: _Plan, verification: Verification) -> None:
+    if plan.job.options.require_verified and verification.gap:
+        raise UnverifiedError(f"--require-verified is not met: {verification.gap}.\nNothing was written.")
 
 
 def _mismatch(plan: _Plan, built: _Built) -> MismatchError:
@@ -214,8 +234,20 @@ def _restore_random_draws(plan: _Plan, built: _Built) -> _Built:
     return replace(built, archive=plan.lower(built.graph)[0]) if built.verification.shares_draws else built
 
 
+def _build_for_other_machines(plan: _Plan, built: _Built) -> _Built:
+    job, archive, verification = plan.job, built.archive, built.verification
+    if job.settings is not plan.settings:
+        archive, _ = lower(replace(job, settings=plan.settings), built.graph, None)
+        verification = Verification(f"the artifact needs {shortfall(archive.requires)}", stand_in=verification)
+        _require_verified(plan, verification)
+    if job.options.self_check and unable_to_run(archive):
+        with step("making the self-check", job.progress):
+            archive = with_self_checks(archive, built.graph, built.archive)
+    return replace(built, archive=archive, verification=verification)
+
+
 def _record(plan: _Plan, built: _Built) -> _Built:
-    manifest, checks = built.archive.manifest, built.verification.outputs.values()
+    manifest, checks = built.archive.manifest, (built.verification.stand_in or built.verification).outputs.values()
     is_large = any(check.limit is None and check.error > plan.job.target.precision.max_error for check in checks)
     notes = plan.notes + manifest.notes + [_LARGE_ERROR] * is_large
     verification = built.verification.as_json()

@@ -17,8 +17,8 @@ from ilc.runtime.batching.batcher import Batcher
 from ilc.runtime.errors import Error, InputError, OptionError, QueueFullError, UnsupportedError
 from ilc.runtime.generation.stream import Generation
 from ilc.runtime.model import Model
+from ilc.runtime.version import __version__
 from ilc.serving import protocol
-from ilc.version import __version__
 
 VERSION = "1"  # of the model
 MOST_ONGOING = 128

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Self
 
-from ilc.runtime.batching.independence import find_joiner
-from ilc.runtime.batching.rows import Outputs
-from ilc.runtime.errors import ArtifactError, OptionError, QueueFullError, check_number
-from ilc.runtime.forks import restart_in_forks
-from ilc.runtime.model import Model
-from ilc.runtime.signature import Feeds, check_feeds, read_signature
+from ..errors import ArtifactError, OptionError, QueueFullError, check_number
+from ..forks import restart_in_forks
+from ..model import Model
+from ..signature import Feeds, check_feeds, read_signature
+from .independence import find_joiner
+from .rows import Outputs
 
 # The thread ends when it has had no work for this long, so a batcher that is dropped leaves nothing behind.
 _IDLE_SECONDS = 1

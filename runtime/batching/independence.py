@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ilc.runtime.batching.rows import Joiner, Padding, are_near, no_batch
-from ilc.runtime.errors import InputError, UnsupportedError
-from ilc.runtime.model import Model
-from ilc.runtime.signature import Feeds, Signature, TensorSpec, read_signature
+from ..errors import InputError, UnsupportedError
+from ..model import Model
+from ..signature import Feeds, Signature, TensorSpec, read_signature
+from .rows import Joiner, Padding, are_near, no_batch
 
 # For the other dynamic dimensions, until the model takes one.
 _TRIED_SIZES = (8, 64, 224, 1)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ilc.runtime.errors import UnsupportedError
-from ilc.runtime.model import Model
-from ilc.runtime.signature import Feeds
+from ..errors import UnsupportedError
+from ..model import Model
+from ..signature import Feeds
 
 Outputs = dict[str, Any]
 

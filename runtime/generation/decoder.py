@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import InputError, OptionError, check_number
-from ilc.runtime.generation.pages import PagePool
-from ilc.runtime.generation.scheduler import PAGE_TOKENS, STEP_INPUTS, STEP_OUTPUT, Choose, Request, Scheduler
-from ilc.runtime.generation.stream import Generation
-from ilc.runtime.generation.text import has_stop
-from ilc.runtime.runners import Call, LoadOptions, Runner, native
-from ilc.runtime.signature import Feeds
+from ..artifact import Archive
+from ..errors import InputError, OptionError, check_number
+from ..runners import Call, LoadOptions, Runner, native
+from ..signature import Feeds
+from .pages import PagePool
+from .scheduler import PAGE_TOKENS, STEP_INPUTS, STEP_OUTPUT, Choose, Request, Scheduler
+from .stream import Generation
+from .text import has_stop
 
 STEP = "step"  # the program that it drives
 TOKENIZER = "tokenizer.json"

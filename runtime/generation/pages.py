@@ -1,10 +1,11 @@
 """The memory of the key and value cache."""
 
 import mmap
+import sys
 
 import numpy as np
 
-from ilc.runtime.errors import OptionError
+from ..errors import OptionError
 
 
 class PagePool:
@@ -15,7 +16,7 @@ class PagePool:
         if not self.count:
             raise OptionError(f"the limit on the cache must be one page or more, which is {page_bytes} bytes")
         try:
-            self._memory = mmap.mmap(-1, self.count * page_bytes, mmap.MAP_PRIVATE)
+            self._memory = mmap.mmap(-1, self.count * page_bytes, access=mmap.ACCESS_COPY)
         except (OSError, OverflowError) as error:
             raise OptionError(f"this machine cannot hold a cache of {limit} bytes; set a lower limit") from error
         self.pages = np.frombuffer(self._memory, np.float32).reshape(self.count, -1)
@@ -30,8 +31,9 @@ class PagePool:
         _move(self._free, pages, count - len(pages))
 
     def free(self, pages: list[int]) -> None:
-        for page in pages:
-            self._memory.madvise(mmap.MADV_DONTNEED, page * self.page_bytes, self.page_bytes)
+        if sys.platform != "win32":  # there, a page keeps its memory for its next use
+            for page in pages:
+                self._memory.madvise(mmap.MADV_DONTNEED, page * self.page_bytes, self.page_bytes)
         _move(pages, self._free, len(pages))
 
 

@@ -6,8 +6,8 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import InputError, check_number
-from ilc.runtime.generation.scheduler import Choose, Logits
+from ..errors import InputError, check_number
+from .scheduler import Choose, Logits
 
 
 def sampler(temperature: float, top_k: int | None, top_p: float, seed: int | None) -> Choose:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import ArtifactError, Error, InputError
-from ilc.runtime.forks import restart_in_forks
-from ilc.runtime.generation.pages import PagePool
-from ilc.runtime.runners import CLOSED, Call
+from ..errors import ArtifactError, Error, InputError
+from ..forks import restart_in_forks
+from ..runners import CLOSED, Call
+from .pages import PagePool
 
 PAGE_TOKENS = 32  # artifacts are compiled for it, so it is part of their format
 # It bounds how long a prompt delays the tokens of others. GEMMs reach their full speed well before it.

@@ -5,8 +5,8 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from functools import partial
 from typing import Self
 
-from ilc.runtime.generation.scheduler import Request, Scheduler
-from ilc.runtime.generation.text import Decode, pieces, until
+from .scheduler import Request, Scheduler
+from .text import Decode, pieces, until
 
 
 class Generation:

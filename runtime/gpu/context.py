@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import DeviceError, InputError
-from ilc.runtime.gpu import cuda, libcuda
-from ilc.runtime.gpu.library import Log, listening
-from ilc.runtime.gpu.tensors import GpuTensor, Input, Loan, adopt
-from ilc.runtime.gpu.timers import Timers
-from ilc.runtime.signature import Feeds
+from ..errors import DeviceError, InputError
+from ..signature import Feeds
+from . import cuda, libcuda
+from .library import Log, listening
+from .tensors import GpuTensor, Input, Loan, adopt
+from .timers import Timers
 
 _ALIGNMENT = 256
 

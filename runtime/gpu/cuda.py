@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.errors import DeviceError
-from ilc.runtime.gpu import libcuda
+from ..errors import DeviceError
+from . import libcuda
 
 # Work on this stream waits for all earlier work of the device, but for that on streams made as non-blocking.
 LEGACY_STREAM = 1

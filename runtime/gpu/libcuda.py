@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from ilc.runtime.errors import DeviceError
+from ..errors import DeviceError
 
 # Waiting for the whole device spoils a CUDA graph that any thread is capturing, so the two take turns.
 CAPTURING = threading.RLock()

@@ -8,8 +8,8 @@ from importlib import import_module
 from importlib.metadata import distributions
 from typing import Any
 
-from ilc.runtime.gpu import cuda, libcuda
-from ilc.runtime.machine import shortfall
+from ..machine import shortfall
+from . import cuda, libcuda
 
 FULL, RTX = "tensorrt", "tensorrt-rtx"
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import onnxruntime
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import ArtifactError, DeviceError, Error, MachineError, OptionError
-from ilc.runtime.gpu import libcuda
-from ilc.runtime.gpu.library import release
-from ilc.runtime.gpu.ort_calls import Calls
-from ilc.runtime.runners import LoadOptions, Runner
-from ilc.runtime.runners.meters import Stopwatch
-from ilc.runtime.runners.ort import GRAPH, WEIGHTS, refusal_of_graph, refusal_of_inputs, session_options, with_profiler
-from ilc.runtime.signature import Feeds
+from ..artifact import Archive
+from ..errors import ArtifactError, DeviceError, Error, MachineError, OptionError
+from ..runners import LoadOptions, Runner
+from ..runners.meters import Stopwatch
+from ..runners.ort import GRAPH, WEIGHTS, refusal_of_graph, refusal_of_inputs, session_options, with_profiler
+from ..signature import Feeds
+from . import libcuda
+from .library import release
+from .ort_calls import Calls
 
 PROVIDER = "CUDAExecutionProvider"
 

@@ -9,10 +9,10 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
-from ilc.runtime.gpu import libcuda
-from ilc.runtime.gpu.libcuda import Context
-from ilc.runtime.gpu.tensors import is_on_gpu
-from ilc.runtime.signature import Feeds
+from ..signature import Feeds
+from . import libcuda
+from .libcuda import Context
+from .tensors import is_on_gpu
 
 DEVICE = "cuda"
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ilc.runtime.errors import ArtifactError
-from ilc.runtime.files import replacing
+from ..errors import ArtifactError
+from ..files import replacing
 
 SUFFIX = ".rtx"
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.gpu import cuda, dlpack
+from . import cuda, dlpack
 
 _DEFAULT_STREAMS = (None, -1, 0, 1, 2)  # as DLPack numbers them
 

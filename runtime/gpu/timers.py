@@ -4,8 +4,8 @@ from collections import defaultdict
 from time import perf_counter
 from typing import Any
 
-from ilc.runtime.gpu import cuda
-from ilc.runtime.runners.meters import Reading
+from ..runners.meters import Reading
+from . import cuda
 
 WHOLE_ENGINE = "the engine"
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import ArtifactError, DeviceError, MachineError
-from ilc.runtime.files import cache_folder
-from ilc.runtime.gpu import cuda
-from ilc.runtime.gpu.context import Bindings, Context
-from ilc.runtime.gpu.library import RTX, engine_package, engine_shortfall, find_library, listening, with_plugins
-from ilc.runtime.gpu.runtime_cache import RuntimeCache
-from ilc.runtime.gpu.tensors import adopt
-from ilc.runtime.gpu.timers import Timers, new_profiler
-from ilc.runtime.runners import CLOSED, Call, LoadOptions, Runner, Shapes
-from ilc.runtime.runners.defaults import with_defaults
-from ilc.runtime.runners.meters import Read
-from ilc.runtime.signature import Feeds, dimension_values, signature_json
+from ..artifact import Archive
+from ..errors import ArtifactError, DeviceError, MachineError
+from ..files import cache_folder
+from ..runners import CLOSED, Call, LoadOptions, Runner, Shapes
+from ..runners.defaults import with_defaults
+from ..runners.meters import Read
+from ..signature import Feeds, dimension_values, signature_json
+from . import cuda
+from .context import Bindings, Context
+from .library import RTX, engine_package, engine_shortfall, find_library, listening, with_plugins
+from .runtime_cache import RuntimeCache
+from .tensors import adopt
+from .timers import Timers, new_profiler
 
 ENGINE = "model.engine"
 

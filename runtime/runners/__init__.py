@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import ArtifactError
-from ilc.runtime.runners.meters import Meter
-from ilc.runtime.signature import Feeds
-from ilc.runtime.strings import TextInputs, as_compiled, encoder
+from ..artifact import Archive
+from ..errors import ArtifactError
+from ..signature import Feeds
+from ..strings import TextInputs, as_compiled, encoder
+from .meters import Meter
 
 if TYPE_CHECKING:
-    from ilc.runtime.generation.decoder import Decoder
+    from ..generation.decoder import Decoder
 
 # Runs checked feeds, from any thread, and returns the outputs by name in the graph's order.
 Call = Callable[[Feeds], dict[str, Any]]
@@ -24,14 +24,16 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 CLOSED = "this model has been closed; load it again"
 
+_LOADER = __name__.removesuffix(".runners")  # ilc.runtime or ilc_runtime
 _BUILT_IN = {
-    "decoder": "ilc.runtime.generation.decoder:start",
-    "native": "ilc.runtime.runners.native:start",
-    "onnxruntime": "ilc.runtime.runners.ort:start",
-    "onnxruntime-cuda": "ilc.runtime.gpu.ort:start",
-    "tensorrt": "ilc.runtime.gpu.trt:start",
-    "wasmtime": "ilc.runtime.runners.wasm:start",
+    "decoder": "generation.decoder:start",
+    "native": "runners.native:start",
+    "onnxruntime": "runners.ort:start",
+    "onnxruntime-cuda": "gpu.ort:start",
+    "tensorrt": "gpu.trt:start",
+    "wasmtime": "runners.wasm:start",
 }
+_EXTRAS = {"decoder": "text", "onnxruntime": "ort", "wasmtime": "wasm"}
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,20 @@ Start = Callable[[Archive, LoadOptions], Runner]
 def start_runner(archive: Archive, options: LoadOptions) -> Runner:
     name = archive.runtime
     try:
-        start: Start = pkgutil.resolve_name(_BUILT_IN.get(name) or _registered(archive, name))
+        start: Start = pkgutil.resolve_name(
+            f"{_LOADER}.{_BUILT_IN[name]}" if name in _BUILT_IN else _registered(archive, name)
+        )
     except ImportError as error:
-        raise ArtifactError(f"{archive.path} needs a package that cannot be imported: {error}. Install it.") from error
+        raise ArtifactError(
+            f"{archive.path} needs a package that cannot be imported: {error}. {_way_out(name)}"
+        ) from error
     texts = archive.details.get("text_inputs")
     return _taking_strings(start, archive, options, texts) if texts else start(archive, options)
+
+
+def _way_out(runtime: str) -> str:
+    extra = _EXTRAS.get(runtime) if _LOADER == "ilc_runtime" else None
+    return f"Install it, or ilc-runtime's extra [{extra}]." if extra else "Install it."
 
 
 def _taking_strings(start: Start, archive: Archive, options: LoadOptions, texts: TextInputs) -> Runner:

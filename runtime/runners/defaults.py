@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.artifact import Archive, Bytes, as_entry
-from ilc.runtime.runners import Call, Shapes
+from ..artifact import Archive, Bytes, as_entry
+from . import Call, Shapes
 
 
 def _entry(position: int) -> str:

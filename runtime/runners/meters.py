@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import ArtifactError
+from ..artifact import Archive
+from ..errors import ArtifactError
 
 
 @dataclass(frozen=True)

@@ -2,29 +2,32 @@
 
 import ctypes
 import math
-import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ilc.runtime.artifact import Archive, Bytes
-from ilc.runtime.errors import ArtifactError, InputError, MachineError
-from ilc.runtime.machine import shortfall
-from ilc.runtime.runners import Call, LoadOptions, Runner, Shapes
-from ilc.runtime.runners.defaults import with_defaults
-from ilc.runtime.runners.meters import Read, read_timers, timer_count
-from ilc.runtime.signature import Feeds, dimension_values
+from .. import machine
+from ..artifact import Archive, Bytes
+from ..errors import ArtifactError, InputError, MachineError
+from ..forks import restart_in_forks
+from ..signature import Feeds, dimension_values
+from . import Call, LoadOptions, Runner, Shapes
+from .defaults import with_defaults
+from .libraries import load_library
+from .meters import Read, read_timers, timer_count
 
-LIBRARY = "libmodel.so"
+LIBRARIES = {"linux": "libmodel.so", "darwin": "libmodel.dylib", "win32": "model.dll"}
 WEIGHTS = "weights.bin"
 
 _ERROR_SIZE = 1024
-_MFD_CLOEXEC = 1
+# The forms of ilc_run that hear of signals, the newest first. The oldest artifacts have neither.
+_LISTENING = ("ilc_run_with_python", "ilc_run_for_python")
 # Asking numpy for an array's address takes 1 us, as long as copying this many bytes twice.
 _STAGED_BYTES = 32 * 1024
 
@@ -37,7 +40,7 @@ class _Library:
 
     def __init__(self, archive: Archive, threads: int) -> None:
         try:
-            code, descriptor = _load(archive.files[LIBRARY])
+            code, unload = load_library(archive.files[LIBRARIES[archive.requires["os"]]])
         except OSError as error:
             raise ArtifactError(f"this system refuses to load the code in {archive.path}: {error}") from error
         weights, message = archive.files[WEIGHTS], ctypes.create_string_buffer(_ERROR_SIZE)
@@ -45,45 +48,45 @@ class _Library:
         address = code.ilc_open(ctypes.c_void_p(weights.ctypes.data), ctypes.c_size_t(len(weights)), threads, message)
         self.handle = ctypes.c_void_p(address)
         self.code, self.shapes = code, code.ilc_shapes
-        self.run: Callable[..., int] = code.ilc_run
-        if hasattr(code, "ilc_run_for_python"):  # an older artifact lacks it, and hears of no signal until it returns
-            self.run = ctypes.PYFUNCTYPE(ctypes.c_int)(("ilc_run_for_python", code))
         # Not at exit: a daemon thread may still be inside the code.
-        weakref.finalize(self, _release, code, self.handle, descriptor, weights).atexit = False
+        weakref.finalize(self, _release, code, self.handle, unload, weights).atexit = False
         if not address:
             raise ArtifactError(f"cannot start {archive.path}: {message.value.decode()}")
+        listening = next((name for name in _LISTENING if hasattr(code, name)), None)
+        self.run: Callable[..., int] = ctypes.PYFUNCTYPE(ctypes.c_int)((listening, code)) if listening else code.ilc_run
+        if listening == _LISTENING[0]:
+            self._attach(threading.main_thread().ident)
+            restart_in_forks(self)
+
+    def _attach(self, main_thread: int | None) -> None:
+        """Fills in the `python` of targets/cpu/c/python.h."""
+        names = ("PyErr_CheckSignals", "PyEval_RestoreThread", "PyEval_SaveThread")
+        addresses = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names)
+        self.code.ilc_attach_python(self.handle, (ctypes.c_void_p * 4)(*addresses, main_thread))
+
+    def _start_afresh(self) -> None:
+        self._attach(threading.get_ident())
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _load(image: Bytes) -> tuple[ctypes.CDLL, int]:
-    """The loader takes equal paths for equal libraries, so the descriptor must stay open as long as the code does."""
-    # A Python that was built against an old C library, as conda's is, has no os.memfd_create.
-    descriptor = _libc().memfd_create(b"ilc-model", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(f"memfd_create: {os.strerror(ctypes.get_errno())}")
-    try:
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(image.data)
-        return ctypes.CDLL(f"/proc/self/fd/{descriptor}"), descriptor
-    except OSError:
-        os.close(descriptor)
-        raise
-
-
-def _release(code: ctypes.CDLL, handle: ctypes.c_void_p, descriptor: int, weights: Bytes) -> None:
+def _release(code: ctypes.CDLL, handle: ctypes.c_void_p, unload: Callable[[], None], weights: Bytes) -> None:
     """`weights` is passed only to keep it mapped until here."""
     code.ilc_close(handle)
-    _libc().dlclose(ctypes.c_void_p(code._handle))  # ctypes documents that name
-    os.close(descriptor)
+    unload()
+
+
+def _way_out(archive: Archive) -> str:
+    if not machine.is_for_this_platform(archive.requires):
+        here = machine.platform_of(machine.host())
+        is_known = here in machine.PLATFORMS.values()
+        return f"Compile the model with {f'--platform {here}' if is_known else '--target wasm or ort-cpu'}."
+    features = {*machine.cpu_features()}
+    fitting = "avx2" if {"avx2", "fma3"} <= features else "neon" if "asimd" in features else "portable"
+    return f"Compile the model with --cpu {fitting}, which may be repeated for other processors."
 
 
 def start(archive: Archive, options: LoadOptions, writes_inputs: bool = False) -> Runner:
-    if missing := shortfall(archive.requires):
-        raise MachineError(archive.path, missing, "Compile the model again on this machine, or for it with --cpu.")
+    if missing := machine.shortfall(archive.requires):
+        raise MachineError(archive.path, missing, _way_out(archive))
     signature, library = archive.signature, _Library(archive, options.threads)
     rank_total = sum(len(spec.shape or ()) for spec in (*signature.inputs, *signature.outputs))
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import onnxruntime
 
-from ilc.runtime.artifact import Archive, Bytes
-from ilc.runtime.errors import ArtifactError, InputError
-from ilc.runtime.runners import Call, LoadOptions, Runner
-from ilc.runtime.runners.meters import Stopwatch
-from ilc.runtime.signature import Feeds
+from ..artifact import Archive, Bytes
+from ..errors import ArtifactError, InputError
+from ..signature import Feeds
+from . import Call, LoadOptions, Runner
+from .meters import Stopwatch
 
 CPU = "CPUExecutionProvider"
 GRAPH = "model.onnx"

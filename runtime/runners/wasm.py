@@ -14,12 +14,12 @@ import numpy as np
 import wasmtime
 from numpy.typing import NDArray
 
-from ilc.runtime.artifact import Archive
-from ilc.runtime.errors import ArtifactError, InputError
-from ilc.runtime.runners import Call, LoadOptions, Runner, Shapes
-from ilc.runtime.runners.defaults import with_defaults
-from ilc.runtime.runners.meters import Read, read_timers, timer_count
-from ilc.runtime.signature import Feeds, dimension_values
+from ..artifact import Archive
+from ..errors import ArtifactError, InputError
+from ..signature import Feeds, dimension_values
+from . import Call, LoadOptions, Runner, Shapes
+from .defaults import with_defaults
+from .meters import Read, read_timers, timer_count
 
 MODULE = "model.wasm"
 WEIGHTS = "weights.bin"

@@ -1,7 +1,7 @@
 """Instruction sets. Each is a record of widths and tiles for the one emitter and the one microkernel."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ilc.runtime import machine
 
@@ -9,7 +9,7 @@ from ilc.runtime import machine
 @dataclass(frozen=True)
 class Isa:
     name: str
-    architecture: str | None  # as `platform.machine` spells it; None fits any
+    architecture: str | None  # None fits any
     features: tuple[str, ...]  # what the processor must have
     cpu_flag: str  # the same, for `zig cc -mcpu`
     lanes: int  # float32 elements in a vector
@@ -37,15 +37,20 @@ class Isa:
         return self.dot in ("vnni", "pairs", "int16")
 
 
-def best_here(integers: bool) -> str:
-    """For this machine. A program that multiplies no integers does not ask for instructions that do only that."""
-    useful = (isa for isa in ISAS.values() if integers or isa.dot not in ("vnni", "signed"))
-    return next(isa.name for isa in useful if not machine.shortfall(requirements(isa)))
+def runs_here(isa: Isa) -> bool:
+    is_own = isa.architecture in (None, machine.host()["architecture"])
+    return is_own and not machine.shortfall({"cpu_features": isa.features})
 
 
-def requirements(isa: Isa) -> dict[str, Any]:
-    architecture = isa.architecture or machine.host()["architecture"]
-    return {"os": "linux", "architecture": architecture, "cpu_features": list(isa.features)}
+def best_here() -> Isa:
+    return next(filter(runs_here, ISAS.values()))
+
+
+def without_dot(isa: Isa) -> Isa:
+    """The same, less the instructions that only multiply integers."""
+    if not (plain := ISAS.get({"avx512-vnni": "avx512", "neon-dot": "neon"}.get(isa.name, ""))):
+        return isa
+    return replace(isa, name=plain.name, features=plain.features, cpu_flag=plain.cpu_flag, dot=plain.dot)
 
 
 _AVX2 = ("avx2", "fma3")

@@ -32,12 +32,12 @@ from ilc.runtime.artifact import Bytes
 from ilc.targets.codegen.choices import Choices
 from ilc.targets.codegen.emit.costs import describe
 from ilc.targets.codegen.emit.program import positions, program_text
-from ilc.targets.codegen.ir.program import Kernel, LayerWork
-from ilc.targets.codegen.isa import Isa
+from ilc.targets.codegen.ir.program import Kernel, LayerWork, Program
+from ilc.targets.codegen.isa import Isa, without_dot
 from ilc.targets.codegen.lowering.lower import lower, strange_attribute
 from ilc.targets.codegen.lowering.operators import OPERATORS
 from ilc.targets.codegen.optimize.fusion import fuse
-from ilc.targets.codegen.optimize.memory import lay_out
+from ilc.targets.codegen.optimize.memory import Layout, lay_out
 from ilc.targets.codegen.optimize.requantization import fold_scales
 from ilc.targets.codegen.optimize.sinking import sink_into_branches
 from ilc.targets.codegen.routines.depth_first import tile_depth_first
@@ -93,29 +93,34 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def int8_rules(isa: Isa) -> Rules:
+def int8_rules(*isas: Isa) -> Rules:
+    """For weights that all of them can multiply at full speed."""
     return Rules(
         "int8",
         zero_points=True,
         run_time_scales=True,
         smooth_convolutions=True,
         quantize_residuals=True,
-        short_sums=isa.dot == "pairs",
-        raises_to_int16=isa.multiplies_int16,
+        short_sums=any(isa.dot == "pairs" for isa in isas),
+        raises_to_int16=any(isa.multiplies_int16 for isa in isas),
     )
 
 
-def int16_rules(isa: Isa) -> Rules:
-    reason = f"{isa.name} multiplies int16 no faster than float32"
-    return Rules("int16", run_time_scales=True, objection=lambda node, share: None if isa.multiplies_int16 else reason)
+def int16_rules(*isas: Isa) -> Rules:
+    reason = None if any(isa.multiplies_int16 for isa in isas) else no_gain_from_int16(isas[0])
+    return Rules("int16", run_time_scales=True, objection=lambda node, share: reason)
+
+
+def no_gain_from_int16(isa: Isa) -> str:
+    return f"{isa.name} multiplies int16 no faster than float32"
 
 
 @dataclass(frozen=True)
 class Generated:
+    isa: Isa
     source: str
-    weights: Bytes
+    weights: Bytes  # of all the variants
     details: dict[str, Any]  # for the manifest
-    multiplies_integers: bool
     passed_over: tuple[str, ...]  # as in `Program`
     advice: str
 
@@ -136,19 +141,27 @@ def _describe_int16(layers: Sequence[LayerWork]) -> dict[str, Any] | None:
     return {"nodes": list(dict.fromkeys(rounded.values())), "share": share} if rounded else None
 
 
-def generate(graph: Graph, isa: Isa, choices: Choices | None = None, isolate: bool = False) -> Generated:
+def generate(graph: Graph, variants: Sequence[tuple[Isa, Choices]], isolate: bool = False) -> list[Generated]:
     quantize_early(graph)
     run_time_sizes.run(graph)
     unread_rows.run(graph)
     skipped = padding.run(graph)
     given = {name: limits.typical for name, limits in graph.dimensions.items() if limits.typical}
-    choices = choices or Choices()
-    choices = replace(choices, compact=choices.compact or graph.has_16_bit_weights)
-    program = lower(graph, isa, choices)
-    program = sink_into_branches(fold_scales(fuse(program)))
-    program = tile_depth_first(program, given)
+    compact, packings = variants[0][1].compact or graph.has_16_bit_weights, dict[object, Any]()
+    programs, isas = [], []
+    for isa, choices in variants:
+        program = lower(graph, isa, replace(choices, compact=compact, packings=packings))
+        programs.append(program := tile_depth_first(sink_into_branches(fold_scales(fuse(program))), given))
+        uses_dot = any(kernel.format and kernel.format.needs_dot for kernel in program.kernels)
+        isas.append(without_dot(isa) if choices.drops_unused_dot and not uses_dot else isa)
+    layouts = lay_out(programs, given, graph.limits, compact, isolate)
+    return list(map(partial(_emit, graph, given, skipped and asdict(skipped)), programs, layouts, isas))
+
+
+def _emit(
+    graph: Graph, given: dict[str, int], skipped: object, program: Program, layout: Layout, isa: Isa
+) -> Generated:
     typical = {name: limits.typical or max(limits.min, 1) for name, limits in graph.dimensions.items()}
-    layout = lay_out(program, given, graph.limits, choices.compact, isolate)
     source, numbered = program_text(program, layout, isa, given)
     unknowns = len(numbered) - len(program.dimensions)
     *places, end = positions(program, layout)
@@ -162,10 +175,6 @@ def generate(graph: Graph, isa: Isa, choices: Choices | None = None, isolate: bo
         "default_shapes": {name: list(value.shape) for name, value in graph.defaults.items()},
     }
     optional: dict[str, Any] = {"text_inputs": graph.text_inputs, "int16": _describe_int16(program.layers)}
-    optional["unknowns"] = unknowns
-    optional["padding"] = skipped and asdict(skipped)
+    optional |= {"unknowns": unknowns, "padding": skipped}
     details |= {key: value for key, value in optional.items() if value}
-    multiplies_integers = any(kernel.format and kernel.format.needs_dot for kernel in program.kernels)
-    return Generated(
-        source, layout.weights.file, details, multiplies_integers, program.passed_over, " ".join(program.caveats)
-    )
+    return Generated(isa, source, layout.weights.file, details, program.passed_over, " ".join(program.caveats))

@@ -27,7 +27,7 @@ _LEADER = "import os, signal; os.read(0, 1); os.killpg(0, signal.SIGKILL)"
 def compile_c(source: str, host: Path, triple: str, isa: Isa, flags: Sequence[str], output: str) -> bytes:
     """`host` is the C file that includes `source`, as program.c."""
     with tempfile.TemporaryDirectory(prefix="ilc-") as folder:
-        Path(folder, "program.c").write_text(source)
+        Path(folder, "program.c").write_bytes(source.encode())
         command = [sys.executable, "-m", "ziglang", "cc", f"--target={triple}", f"-mcpu={isa.cpu_flag}"]
         command += [*_FLAGS.split(), *flags, "-I.", *_INCLUDES, str(host), "-o", output]
         # With no C library to build there is nothing worth caching, and the home folder may be read-only.
@@ -40,8 +40,11 @@ def compile_c(source: str, host: Path, triple: str, isa: Isa, flags: Sequence[st
 
 
 @contextmanager
-def _process_group() -> Iterator[int]:
+def _process_group() -> Iterator[int | None]:
     """For zig and the clang and lld that it starts. It ends with the block, or with this process, however that dies."""
+    if sys.platform == "win32":  # which has none, and sends Ctrl-C to the whole console
+        yield None
+        return
     with Popen([sys.executable, "-ISc", _LEADER], stdin=PIPE, stderr=DEVNULL, process_group=0) as leader:
         try:
             yield leader.pid

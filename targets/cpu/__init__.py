@@ -1,75 +1,93 @@
 """`cpu`: generated machine code in a shared library, with its packed weights."""
 
+import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ilc.passes.ir.graph import Graph
 from ilc.passes.pipeline import TIED_EMBEDDINGS
-from ilc.passes.quantization.layers import is_quantized
-from ilc.runtime import machine
-from ilc.runtime.artifact import as_entry
-from ilc.runtime.errors import OptionError, UnsupportedError
+from ilc.runtime.artifact import Bytes, as_entry, checksum
+from ilc.runtime.machine import usable_cores
 from ilc.runtime.runners import native
 from ilc.runtime.runners.defaults import default_entries
-from ilc.targets.codegen.choices import read_choices, tuning_candidates
-from ilc.targets.codegen.isa import ISAS, Isa, best_here, requirements
-from ilc.targets.codegen.pipeline import PASSES, Generated, generate, int8_rules, int16_rules, screen
+from ilc.targets.codegen.choices import Choices, read_choices, tuning_candidates
+from ilc.targets.codegen.isa import Isa
+from ilc.targets.codegen.pipeline import (
+    PASSES,
+    Generated,
+    generate,
+    int8_rules,
+    int16_rules,
+    no_gain_from_int16,
+    screen,
+)
 from ilc.targets.codegen.toolchain import compile_c
-from ilc.targets.cpu.header import HOST_SOURCES, header_text
+from ilc.targets.cpu.export import HEADER, header_text, with_install_name
+from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in
+from ilc.targets.cpu.hosts import SOURCES, Host
 from ilc.targets.target import FOUR_BIT_ERROR, FP32, INT16_ERROR, LOW_PRECISION_ERROR, Lowered, Precision, Target
 
 
-def _settings(given: Mapping[str, Any], integers: bool = False) -> dict[str, Any]:
-    if machine.host()["os"] != "linux":
-        raise UnsupportedError("the cpu target needs Linux. Use --target ort-cpu on this system.")
-    name = given.get("cpu") or best_here(integers)
-    name = "neon" if name in ("aarch64", "arm64") else name
-    if not isinstance(name, str) or name not in ISAS:
-        raise OptionError(f"there is no instruction set {name!r}; choose from {', '.join(ISAS)}")
-    return {
-        "cpu": name,
-        "cpu_given": bool(given.get("cpu")),
-        "direct": bool(given.get("direct")),
-        "tune": bool(given.get("tune")),
-    }
+def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    return read_fleet(given) | {name: bool(given.get(name)) for name in ("direct", "tune")}
 
 
-def _generate(graph: Graph, settings: Mapping[str, Any]) -> tuple[Isa, Generated]:
-    """For the instruction set that was given, or else for the one here that the program has a use for."""
+def _isas(settings: Mapping[str, Any]) -> list[Isa]:
+    return [each.isa for each in machines_of(settings)]
 
-    def for_isa(name: str) -> tuple[Isa, Generated]:
-        isa, choices = read_choices(ISAS[name], settings)
-        return isa, generate(graph, isa, choices)
 
-    if settings["cpu_given"]:
-        return for_isa(settings["cpu"])
-    # The graph nearly always tells, but its weights alone may be quantized, or only the body of a branch.
-    isa, generated = for_isa(best_here(is_quantized(graph) or any(node.may_round for node in graph.nodes)))
-    fitting = best_here(generated.multiplies_integers)
-    return (isa, generated) if fitting == isa.name else for_isa(fitting)
+def _generate(graph: Graph, settings: Mapping[str, Any]) -> dict[Machine, Generated]:
+    """Platforms share the program for an instruction set."""
+    machines = machines_of(settings)
+    timed = next((each.isa for each in machines if each.runs_here), None)
+    requests: dict[Isa, tuple[Isa, Choices]] = {}
+    for each in machines:
+        isa, choices = read_choices(each.isa, settings, each.isa == timed)
+        requests[each.isa] = isa, replace(choices, drops_unused_dot=not each.is_given)
+    programs, by_name = dict(zip(requests, generate(graph, [*requests.values()]), strict=True)), {}
+    for each in machines:
+        settled = replace(each, isa=programs[each.isa].isa)
+        by_name[settled.name] = settled, programs[each.isa]
+    return dict(by_name.values())
+
+
+def _variant(shared: Mapping[str, Bytes], weights_sum: str, host: Host, generated: Generated) -> Lowered:
+    isa = generated.isa
+    tag = hashlib.sha256((generated.source + weights_sum).encode()).hexdigest()[:16]
+    source = f'{generated.source}#define ISA_NAME "{isa.name}"\n#define TAG {tag}\n'
+    library = compile_c(source, SOURCES / host.source, host.triple, isa, host.flags, host.library)
+    library = with_install_name(library, host.library) if host.os == "darwin" else library
+    details = generated.details | {"symbol_tag": tag}
+    return Lowered(
+        {host.library: as_entry(library), **shared}, host.requirements(isa), details, name=Machine(host, isa).name
+    )
 
 
 def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
-    isa, generated = _generate(graph, settings)
-    requires = requirements(isa)
-    triple = f"{requires['architecture']}-linux-gnu"
-    library = compile_c(generated.source, HOST_SOURCES / "host.c", triple, isa, ["-shared", "-fPIC"], native.LIBRARY)
-    entries = {
-        native.LIBRARY: as_entry(library),
-        native.WEIGHTS: generated.weights,
-        "model.h": as_entry(header_text(graph, len(generated.weights)).encode()),
+    programs = _generate(graph, settings)
+    best = next(iter(programs.values()))
+    shared = {
+        native.WEIGHTS: best.weights,
+        HEADER: as_entry(header_text(graph, len(best.weights)).encode()),
         **default_entries([x.name for x in graph.inputs], graph.defaults),
     }
-    return Lowered(
-        entries,
-        requires,
-        generated.details,
-        {"program.c": generated.source},
-        settled={"cpu": isa.name},
-        candidates=tuning_candidates(isa, generated.passed_over),
-        advice=generated.advice,
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        first, *others = pool.map(
+            partial(_variant, shared, checksum(best.weights)), (x.host for x in programs), programs.values()
+        )
+    local = next((generated for each, generated in programs.items() if each.runs_here), best)
+    unrounded = [each for each in programs if "int16" in best.details and not each.isa.multiplies_int16]
+    return replace(
+        first,
+        variants=others,
+        listings={"program.c": local.source},
+        settled={"cpu": best.isa.name},
+        candidates=tuning_candidates(local.isa, local.passed_over),
+        advice=local.advice,
+        notes=[f"on {x.host.name}, int16 layers are in float32: {no_gain_from_int16(x.isa)}" for x in unrounded],
     )
 
 
@@ -79,10 +97,11 @@ CPU = Target(
     precision=FP32,
     runtime="native",
     passes=PASSES,
-    page_lanes=lambda settings: ISAS[settings["cpu"]].lanes,
-    screen=lambda graph, settings, is_thorough: screen(graph, ISAS[settings["cpu"]], is_thorough),
+    page_lanes=lambda settings: max(isa.lanes for isa in _isas(settings)),
+    screen=lambda graph, settings, is_thorough: screen(graph, _isas(settings)[0], is_thorough),
     lower=_lower,
     settings=_settings,
+    stand_in=stand_in,
     tools=("ziglang",),
 )
 
@@ -90,24 +109,20 @@ CPU_INT16 = replace(
     CPU,
     name="cpu-int16",
     summary="The same with 16-bit weights and integer kernels. It needs no calibration.",
-    precision=Precision("int16", INT16_ERROR, lambda settings: int16_rules(ISAS[settings["cpu"]])),
-    settings=partial(_settings, integers=True),
+    precision=Precision("int16", INT16_ERROR, lambda settings: int16_rules(*_isas(settings))),
 )
 
 CPU_INT8 = replace(
     CPU,
     name="cpu-int8",
     summary="The same with 8-bit weights and integer kernels, within an error budget.",
-    precision=Precision("int8", LOW_PRECISION_ERROR, lambda settings: int8_rules(ISAS[settings["cpu"]])),
-    settings=partial(_settings, integers=True),
+    precision=Precision("int8", LOW_PRECISION_ERROR, lambda settings: int8_rules(*_isas(settings))),
 )
 
 CPU_INT4 = replace(
     CPU_INT8,
     name="cpu-int4",
     summary="The same with 4-bit weights in its GEMMs, for models that are bound by memory.",
-    precision=Precision(
-        "int4", FOUR_BIT_ERROR, lambda settings: replace(int8_rules(ISAS[settings["cpu"]]), block_bits=4)
-    ),
+    precision=Precision("int4", FOUR_BIT_ERROR, lambda settings: replace(int8_rules(*_isas(settings)), block_bits=4)),
     passes=(*PASSES, TIED_EMBEDDINGS),
 )

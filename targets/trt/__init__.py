@@ -102,7 +102,7 @@ def _lower(graph: Graph, settings: Mapping[str, Any], precision: str) -> Lowered
 
 
 def _screen(graph: Graph, settings: Mapping[str, Any], is_thorough: bool, precision: str) -> None:
-    """What TensorRT-RTX refuses for a model's operators or shapes, it refuses in any type. It needs no GPU to say so."""
+    """What RTX refuses for a model's operators or shapes, it refuses in any type. It needs no GPU to say so."""
     if settings["defer"] or (builder := choose_builder(settings, precision)).package != RTX:
         return
     if not is_thorough:

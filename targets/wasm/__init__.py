@@ -69,7 +69,7 @@ def _stamped(module: bytes, stamp: bytes) -> Bytes:
 
 def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
     isa, choices = read_choices(SIMD128, settings)
-    generated = generate(graph, isa, replace(choices, compact=True))
+    (generated,) = generate(graph, [(isa, replace(choices, compact=True))])
     parts, offsets = [generated.weights], {}
     for name, value in graph.defaults.items():
         offsets[name] = sum(map(len, parts))

@@ -154,7 +154,7 @@ def test_loading_and_running_imports_none_of_the_compiler(encoder):
     assert not {"onnx", "onnxruntime", "click"} & set(modules)
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names <= {"ilc", "numpy"}
     assert {name for name in modules if name.startswith("ilc.") and not name.startswith("ilc.runtime")} == {
-        "ilc.version"
+        "ilc.runtime.version"
     }
 
 

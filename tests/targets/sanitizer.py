@@ -13,10 +13,10 @@ import pytest
 
 import ilc
 from ilc.runtime.signature import dimension_values, read_signature
-from ilc.targets import cpu
+from ilc.targets import cpu as cpu_target
 from ilc.targets.codegen import pipeline, toolchain
 from ilc.targets.codegen.optimize import memory, weights
-from tests.building import ilc_
+from tests.building import RUNNABLE_ISAS, ilc_
 
 PROGRAM = Path(__file__).parents[2] / "docs/examples/run_model.c"
 _ARM_ROOT = "/usr/aarch64-linux-gnu"
@@ -43,14 +43,16 @@ def export_object(model, target, flags, **options):
         """The artifact gets an object file for a library, and cannot be loaded."""
         return toolchain.compile_c(source, host, triple, isa, ["-c", "-fPIC", *flags], "model.o")
 
-    with patch.object(cpu, "compile_c", compile_c):
-        built = ilc.compile(model, target, "checked.ilc", **options | {"verify": False, "cache": False})
+    with patch.object(cpu_target, "compile_c", compile_c):
+        built = ilc.compile(
+            model, target, "checked.ilc", **options | {"verify": False, "self_check": False, "cache": False}
+        )
     ilc_("export", built.path, "-o", "out")
     Path("out/libmodel.so").replace("model.o")
     return built.manifest
 
 
-def build_checked(model, target="cpu", **options):
+def build_checked(model, target="cpu", cpu=RUNNABLE_ISAS[0], **options):
     """Writes the program `checked`, under AddressSanitizer and with a guard around each buffer and each constant.
 
     It returns what runs it: a function of the feeds and of outputs like its own.
@@ -58,11 +60,14 @@ def build_checked(model, target="cpu", **options):
     layouts = []
 
     def lay_out(*arguments):
-        layouts.append(memory.lay_out(*arguments))
-        return layouts[-1]
+        layouts[:] = memory.lay_out(*arguments)
+        return layouts
 
-    with patch.object(cpu, "generate", partial(cpu.generate, isolate=True)), patch.object(pipeline, "lay_out", lay_out):
-        manifest = export_object(model, target, _ADDRESS_CHECKS, **options)
+    with (
+        patch.object(cpu_target, "generate", partial(cpu_target.generate, isolate=True)),
+        patch.object(pipeline, "lay_out", lay_out),
+    ):
+        manifest = export_object(model, target, _ADDRESS_CHECKS, cpu=cpu, **options)
     assert b"__asan_report_load" in Path("model.o").read_bytes()
     spans = (f"{{{start}, {weights.bytes_of(x)}}}, " for x, start in layouts[-1].weights.offsets.items())
     Path("guards.c").write_text(_GUARDED_OPEN % "".join(spans))
@@ -74,7 +79,7 @@ def build_checked(model, target="cpu", **options):
 
 def build_emulated(model, target, **options):
     """The same for aarch64, with no sanitizer."""
-    return emulate(ilc.compile(model, target, "arm.ilc", **options | {"verify": False}))
+    return emulate(ilc.compile(model, target, "arm.ilc", **options | {"verify": False, "self_check": False}))
 
 
 def emulate(built):

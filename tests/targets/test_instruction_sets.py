@@ -61,9 +61,9 @@ def test_an_artifact_asks_for_integer_instructions_if_it_uses_them(
     g, monkeypatch, model, target, multiplies_integers, plain, extended
 ):
     def built_for(**options):
-        manifest = ilc.compile(g.model(), target, verify=False, **options).manifest
+        manifest = ilc.compile(g.model(), target, verify=False, self_check=False, **options).manifest
         isa = ISAS[manifest["options"]["cpu"]]
-        assert manifest["requires"]["cpu_features"] == list(isa.features) and compiled_for[-1] == isa
+        assert manifest["requires"]["cpu_features"] == list(isa.features) and isa in compiled_for
         return isa.name
 
     compiled_for = []

@@ -200,9 +200,9 @@ def watching():
 
         return noted
 
-    def lay_out(program, *rest, real=pipeline.lay_out):
-        used.extend(kernel.routine for kernel in program.kernels if kernel.routine)
-        return real(program, *rest)
+    def lay_out(programs, *rest, real=pipeline.lay_out):
+        used.extend(kernel.routine for kernel in programs[0].kernels if kernel.routine)
+        return real(programs, *rest)
 
     proposers = {kind: list(map(noting, each)) for kind, each in selector._PROPOSERS.items()}
     with patch.dict(selector._PROPOSERS, proposers), patch.object(pipeline, "lay_out", lay_out):
@@ -213,7 +213,7 @@ def survey(model, target, isa):
     """With no C compiler."""
     options = {"target": target.replace("cpu", "wasm")} if isa == "simd128" else {"target": target, "cpu": isa}
     with watching() as found, patch.object(wasm if isa == "simd128" else cpu, "compile_c", lambda *_: b"code"):
-        ilc.compile(model, verify=False, cache=False, **options)
+        ilc.compile(model, verify=False, self_check=False, cache=False, **options)
     return found
 
 

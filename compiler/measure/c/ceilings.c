@@ -2,6 +2,7 @@
 #include "program.c"
 
 #include "dot.h"
+#include "library.h"
 
 /* Enough independent sums to fill the pipelines, and few enough to stay in registers. */
 #define SUMS 12
@@ -12,10 +13,9 @@
 #else
 #define IN_REGISTER "+r"
 #endif
-#pragma GCC visibility push(default)
 
 /* Each returns how many operations it has done. `out` has room for two vectors, and keeps the work alive. */
-i64 multiply_fp32(i64 rounds, f32 *out) {
+EXPORTED i64 multiply_fp32(i64 rounds, f32 *out) {
   f32v sums[SUMS];
   const f32v x = load_f32(out, LANES);
   UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = i;
@@ -43,11 +43,11 @@ INLINE i64 multiply_integers(const int in_word, i64 rounds, i32 *out) {
   return rounds * SUMS * LANES * 4 * in_word;
 }
 
-i64 multiply_int8(i64 rounds, i32 *out) { return multiply_integers(4, rounds, out); }
-i64 multiply_int16(i64 rounds, i32 *out) { return multiply_integers(2, rounds, out); }
+EXPORTED i64 multiply_int8(i64 rounds, i32 *out) { return multiply_integers(4, rounds, out); }
+EXPORTED i64 multiply_int16(i64 rounds, i32 *out) { return multiply_integers(2, rounds, out); }
 
 /* It returns the bytes read. Four streams keep more requests in flight than one. */
-i64 read_memory(i64 rounds, i32 *data, i64 bytes) {
+EXPORTED i64 read_memory(i64 rounds, i32 *data, i64 bytes) {
   const i64 part = bytes / sizeof(i32v) / 4 * LANES;
   i32v sums[4] = {0};
   for (i64 round = 0; round < rounds; round++) {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -119,6 +120,14 @@ class Builder:
     def buffer_for(self, x: View, elements: Dim) -> Buffer:
         """For a rearrangement of x, which nothing may write again."""
         return Buffer(next(self._numbers), x.dtype, elements, is_derived=is_fixed(x))
+
+    def offer_to_others(self, kind: object, packing: Any) -> None:
+        """Tells later variants how some of this node's weights are stored."""
+        self.choices.packings.setdefault((self.node.name, kind), []).append((self.isa, packing))
+
+    def stored_by_others(self, kind: object) -> list[Any]:
+        offers = self.choices.packings.get((self.node.name, kind), [])
+        return [packing for isa, packing in offers if isa != self.isa]
 
     def counter(self, extent: Dim) -> Atom:
         return sizes.index(f"counter{next(self._numbers)}", extent)

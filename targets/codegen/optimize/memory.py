@@ -1,7 +1,7 @@
 """Places a program's buffers in the arena, where those whose lifetimes do not overlap share a slot."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ilc.passes.ir import sizes
@@ -26,13 +26,31 @@ class Layout:
 
 
 def lay_out(
-    program: Program, typical: dict[str, int], limits: Mapping[Dim, Dim], narrows: bool, isolate: bool = False
-) -> Layout:
+    programs: Sequence[Program],
+    typical: dict[str, int],
+    limits: Mapping[Dim, Dim],
+    narrows: bool,
+    isolate: bool = False,
+) -> list[Layout]:
     """With `isolate` each buffer is allocated by itself and constants lie apart, so a sanitizer sees their ends."""
-    uses = [[*reads(step), *([step.store.buffer] if isinstance(step, Kernel) else [])] for step in program.steps]
-    constants = [buffer for buffer in dict.fromkeys(b for used in uses for b in used) if buffer.is_constant]
-    outside = {*program.inputs, *program.outputs, *constants}
-    inside = _kept_through_loops(program, [[buffer for buffer in used if buffer not in outside] for used in uses])
+    constants = [dict.fromkeys(x for used in _uses(each) for x in used if x.is_constant) for each in programs]
+    weights = place_constants(
+        [(own, x.setup) for own, x in zip(constants, programs, strict=True)], narrows, _GUARD_BYTES * isolate
+    )
+    return [Layout(own, *_plan(x, typical, limits, isolate)) for own, x in zip(weights, programs, strict=True)]
+
+
+def _uses(program: Program) -> list[list[Buffer]]:
+    return [[*reads(step), *([step.store.buffer] if isinstance(step, Kernel) else [])] for step in program.steps]
+
+
+def _plan(
+    program: Program, typical: dict[str, int], limits: Mapping[Dim, Dim], isolate: bool
+) -> tuple[list[Dim], dict[Buffer, int], dict[Buffer, int]]:
+    outside = {*program.inputs, *program.outputs}
+    inside = _kept_through_loops(
+        program, [[x for x in used if x not in outside and not x.is_constant] for used in _uses(program)]
+    )
     needs = {x: sizes.at_limits(bytes_of(x), limits) for used in inside for x in used}
     planned, late = (
         [[x for x in used if (isolate or sizes.depends_on_data(needs[x])) == is_late] for used in inside]
@@ -41,8 +59,7 @@ def lay_out(
     allocations = _assign_slots(late, dict.fromkeys(needs, 0), typical)[1]
     if isolate:
         allocations = {buffer: number for number, buffer in enumerate(allocations)}
-    weights = place_constants(constants, program.setup, narrows, _GUARD_BYTES * isolate)
-    return Layout(weights, *_assign_slots(planned, needs, typical), allocations)
+    return *_assign_slots(planned, needs, typical), allocations
 
 
 def _kept_through_loops(program: Program, uses: list[list[Buffer]]) -> list[list[Buffer]]:

@@ -33,8 +33,19 @@ def bytes_of(buffer: Buffer) -> Dim:
     return (buffer.count + buffer.spare) * buffer.dtype.itemsize
 
 
-def place_constants(constants: Iterable[Buffer], setup: Iterable[Kernel], narrows: bool, gap: int) -> Weights:
-    """`gap` is the bytes left between any two."""
+def place_constants(
+    programs: Sequence[tuple[Iterable[Buffer], Iterable[Kernel]]], narrows: bool, gap: int
+) -> list[Weights]:
+    """Each program has its constants and its setup, and all share one file. `gap` is the bytes left between any two."""
+    traced = [_trace(constants, setup, narrows) for constants, setup in programs]
+    stored = [[buffer for buffer, kernels in found.items() if not (kernels or buffer.is_derived)] for found in traced]
+    file, places = _pack([buffer for each in stored for buffer in each], gap)
+    offsets = [{buffer: places[buffer] for buffer in each} for each in stored]
+    return [Weights(file, own, *_place_derived(found, own, gap)) for found, own in zip(traced, offsets, strict=True)]
+
+
+def _trace(constants: Iterable[Buffer], setup: Iterable[Kernel], narrows: bool) -> dict[Buffer, list[Kernel]]:
+    """The constants and those that they are derived from, each with the kernels that write it."""
     writers: dict[Buffer, list[Kernel]] = defaultdict(list)
     for kernel in setup:
         writers[kernel.store.buffer].append(kernel)
@@ -49,9 +60,7 @@ def place_constants(constants: Iterable[Buffer], setup: Iterable[Kernel], narrow
 
     for buffer in constants:
         visit(buffer)
-    stored = [buffer for buffer, kernels in found.items() if not (kernels or buffer.is_derived)]
-    file, offsets = _pack(stored, gap)
-    return Weights(file, offsets, *_place_derived(found, offsets, gap))
+    return found
 
 
 def _pack(constants: Sequence[Buffer], gap: int) -> tuple[Bytes, dict[Buffer, int]]:

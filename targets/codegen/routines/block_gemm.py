@@ -10,7 +10,7 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.estimates import Estimate
 from ilc.passes.ir.graph import Array, Node, Tensor
 from ilc.passes.ir.match import made_by
-from ilc.passes.ir.sizes import Dim
+from ilc.passes.ir.sizes import Dim, Shape
 from ilc.passes.quantization.rules import BLOCK
 from ilc.targets.codegen.emit.callbacks import call_text, tile_function
 from ilc.targets.codegen.emit.function import Context
@@ -18,7 +18,7 @@ from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.formats import FP32, INT8
 from ilc.targets.codegen.ir.program import Store
-from ilc.targets.codegen.ir.scalars import F32, I8, I32, U8, Buffer, carrier
+from ilc.targets.codegen.ir.scalars import F32, I8, I32, U8, Buffer, Expr, apply, carrier
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.routines.procedures import call, reserve
@@ -135,9 +135,42 @@ def block_weights(b: Builder, matrix: Tensor, transposed: bool = False) -> Block
 
 
 def _panels(b: Builder, weights: BlockWeights) -> Buffer:
-    panels = -(-weights.quants.shape[1] // (2 * b.isa.lanes))
-    words = panels * len(weights.scales) * (weights.heading + 2 * weights.bits) * b.isa.lanes
-    return b.buffer(I32, words, partial(_pack, weights, b.isa))
+    for isa in b.stored_by_others(BlockWeights):
+        has_same_zeros = weights.heading != _SCALES_AND_ZEROS or (isa.dot == "signed") == (b.isa.dot == "signed")
+        if has_same_zeros and isa.lanes >= b.isa.lanes:
+            stored = _stored_panels(b, weights, isa)
+            return b.dense(_narrowed(stored, weights, isa.lanes, b.isa.lanes) if isa.lanes > b.isa.lanes else stored)
+    b.offer_to_others(BlockWeights, b.isa)
+    return b.dense(_stored_panels(b, weights, b.isa))
+
+
+def _stored_panels(b: Builder, weights: BlockWeights, isa: Isa) -> View:
+    """[panel, block, vector, lane]"""
+    panels = -(-weights.quants.shape[1] // (2 * isa.lanes))
+    shape = panels, len(weights.scales), weights.heading + 2 * weights.bits, isa.lanes
+    return views.stored_in(b.buffer(I32, sizes.product(shape), partial(_pack, weights, isa)), shape)
+
+
+def _narrowed(stored: View, weights: BlockWeights, wide: int, lanes: int) -> View:
+    """The panels for shorter vectors. Both halves of a new panel lie in one half of a stored one."""
+    parts, is_short = wide // lanes, int(weights.heading == _SHORT_SCALES)
+
+    def word(i: Shape) -> Expr:
+        panel, block, vector, lane = i
+        half, first = panel % parts // (parts // 2), panel % (parts // 2) * 2 * lanes
+        at = sizes.maximum(vector - is_short, 0)
+        plain = stored[panel // parts, block, is_short + at // 2 * 2 + half, first + at % 2 * lanes + lane]
+        if not is_short:
+            return plain
+        shift = scalars.cast(scalars.size(16 * half), I32)
+        low, high = (
+            apply("shift_right", stored[panel // parts, block, 0, first + gap + lane], shift) for gap in (0, lanes)
+        )
+        return scalars.select(
+            scalars.size(vector) > 0, plain, apply("and", low, 0xFFFF) | apply("shift_left", high, 16)
+        )
+
+    return view((-(-weights.quants.shape[1] // (2 * lanes)), *stored.shape[1:3], lanes), word)
 
 
 def _pack(weights: BlockWeights, isa: Isa) -> Iterator[Array]:

@@ -19,6 +19,7 @@ from ilc.targets.codegen.ir.program import Rows, Scratch, Store
 from ilc.targets.codegen.ir.scalars import F32, Buffer
 from ilc.targets.codegen.ir.views import View
 from ilc.targets.codegen.routines.selector import Candidate, Convolution, proposes
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 from ilc.targets.codegen.routines.shared.patches import patch_fields, patch_rows
 from ilc.targets.codegen.routines.shared.windows import add_image_routine
 
@@ -98,7 +99,8 @@ def _lower(b: Builder, problem: Convolution, weights: Array, format: Format) -> 
     (down, across), lanes = problem.windows, b.isa.lanes
     strip = min(_STRIPS, key=lambda length: b.estimate(across.count).ceil_divide(length) * (length + 2))
     starts = np.minimum(range(0, len(weights), lanes), len(weights) - lanes)
-    by_vector = weights[starts[:, None] + np.arange(lanes)].transpose(0, 3, 2, 4, 1).astype(F32)
-    rows, packed = patch_rows(b, problem, (1, strip)), b.buffer(F32, by_vector.size, by_vector)
+    by_term = weights[np.add.outer(starts, np.arange(lanes)).ravel()].transpose(2, 1, 3, 0).astype(F32)
+    packed = pack_panels(b, b.constant(by_term.reshape(1, -1, len(starts) * lanes)), lanes)
+    rows = patch_rows(b, problem, (1, strip))
     form = strip, (down.kernel, across.kernel), across.stride, across.dilation, problem.channels
     return add_image_routine(b, Depthwise(rows, packed, format, b.shape[2:], *form))

@@ -23,7 +23,8 @@ from ilc.targets.codegen.ir.views import View
 from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.routines.gemm import FEW_CHANNELS, runs_of
 from ilc.targets.codegen.routines.selector import Candidate, Convolution, proposes
-from ilc.targets.codegen.routines.shared.microkernel import pack_panels, paired_channels, sum_cost
+from ilc.targets.codegen.routines.shared.microkernel import paired_channels, sum_cost
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 from ilc.targets.codegen.routines.shared.windows import add_image_routine, output_pixels
 
 # In words. The staged lines stay in the first-level cache, and every line of the output reads all the weights again.

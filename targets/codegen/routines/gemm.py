@@ -24,13 +24,13 @@ from ilc.targets.codegen.routines.loops import convolve_in_loops
 from ilc.targets.codegen.routines.selector import Candidate, Convolution, MatMul, proposes
 from ilc.targets.codegen.routines.shared.microkernel import (
     SPARE_BYTES,
-    pack_panels,
     paired_channels,
     readable_in_words,
     rounded_up,
     rows_of,
     sum_cost,
 )
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 from ilc.targets.codegen.routines.shared.rounding import int16_cost, may_round, round_weights
 from ilc.targets.codegen.routines.shared.windows import Reach, forward, nhwc, output_pixels, real_taps, sweep_over
 

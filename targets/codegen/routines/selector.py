@@ -10,7 +10,7 @@ from ilc.passes.ir.estimates import Estimate
 from ilc.passes.ir.parameters import Window
 from ilc.passes.ir.sizes import Dim, Shape
 from ilc.targets.codegen.ir.builder import Builder
-from ilc.targets.codegen.ir.formats import Format, format_of
+from ilc.targets.codegen.ir.formats import FP32, Format, format_of
 from ilc.targets.codegen.ir.program import LayerWork
 from ilc.targets.codegen.ir.scalars import Expr
 from ilc.targets.codegen.ir.views import View
@@ -84,8 +84,11 @@ def proposes(kind: type[Problem]) -> Callable[[Proposer[Problem]], Proposer[Prob
 
 def select(b: Builder, problem: Problem) -> View:
     candidates = [each for propose in _PROPOSERS[type(problem)] for each in propose(b, problem)]
-    wanted = b.choices.wanted(b.node.name)
-    chosen = min(candidates, key=lambda each: (each.name != wanted, each.cost))
+    # Routines transform or round floats each in their own way. Integers they only rearrange, which loading can do too.
+    earlier: list[str] = b.stored_by_others(Candidate) if problem.format is FP32 else []
+    wanted: list[str | None] = [b.choices.wanted(b.node.name), *earlier[:1]]
+    chosen = min(candidates, key=lambda each: (*(each.name != name for name in wanted), each.cost))
+    b.offer_to_others(Candidate, chosen.name)
     b.passed_over.update(each.name for each in candidates if each is not chosen)
     b.caveats.update(filter(None, [chosen.caveat]))
     if (work := problem.weighted_work(b)) is not None:

@@ -18,7 +18,8 @@ from ilc.targets.codegen.ir.program import Rows, Scratch, Store
 from ilc.targets.codegen.ir.scalars import Buffer, extent
 from ilc.targets.codegen.ir.views import View
 from ilc.targets.codegen.routines.selector import Candidate, Convolution, proposes
-from ilc.targets.codegen.routines.shared.microkernel import pack_panels, sum_cost
+from ilc.targets.codegen.routines.shared.microkernel import sum_cost
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 from ilc.targets.codegen.routines.shared.patches import patch_fields, patch_rows
 from ilc.targets.codegen.routines.shared.rounding import int16_cost, may_round
 from ilc.targets.codegen.routines.shared.windows import add_image_routine, output_pixels

@@ -1,10 +1,9 @@
-/* The thread pool on Linux. */
+/* The thread pool, on the host's threads and events. */
 #pragma once
-#include "libc.h"
 
 typedef struct {
-  sem_t alarm;
-  pthread_t handle;
+  event alarm;
+  thread handle;
   int process;
 } system_thread;
 
@@ -18,35 +17,41 @@ INLINE void relax(void) {
 #endif
 }
 
-static int was_forked(const pool *pool) { return pool->members[0].thread.process != getpid(); }
-static void sleep_until_woken(member *self) { sem_wait(&self->thread.alarm); }
-static void raise_alarm(member *worker) { sem_post(&worker->thread.alarm); }
+/* The child has no workers, and an alarm that one was using may never be free again. */
+static int was_forked(const pool *pool) { return pool->members[0].thread.process != process_id(); }
+static void sleep_until_woken(member *self) { await_event(&self->thread.alarm); }
+
+static void raise_alarm(member *worker) {
+  if (!was_forked(worker->pool)) set_event(&worker->thread.alarm);
+}
 
 static void wait_for_slow_workers(pool *pool) {
   if (was_forked(pool)) pool->working = 0; /* the fork caught a worker looking for tasks */
-  else sched_yield();
+  else yield_core();
 }
 
 static void stop_pool(pool *pool) {
   pool->stopping = 1;
   for (int i = 1; i < pool->threads && !was_forked(pool); i++) {
-    raise_alarm(&pool->members[i]);
-    pthread_join(pool->members[i].thread.handle, 0);
+    system_thread *worker = &pool->members[i].thread;
+    set_event(&worker->alarm);
+    join_thread(worker->handle);
+    close_event(&worker->alarm);
   }
-  free(pool);
+  free_aligned(pool);
 }
 
 static pool *start_pool(int threads) {
   const size_t bytes = sizeof(pool) + threads * sizeof(member);
-  pool *pool = aligned_alloc(64, bytes);
+  pool *pool = allocate_aligned(64, bytes);
   if (!pool) return 0;
   __builtin_memset(pool, 0, bytes);
-  pool->members[0].thread.process = getpid();
+  pool->members[0].thread.process = process_id();
   for (pool->threads = 1; pool->threads < threads; pool->threads++) {
     member *worker = &pool->members[pool->threads];
     worker->pool = pool;
-    if (sem_init(&worker->thread.alarm, 0, 0) || pthread_create(&worker->thread.handle, 0, work, worker))
-      return stop_pool(pool), NULL;
+    if (!open_event(&worker->thread.alarm)) return stop_pool(pool), NULL;
+    if (!start_thread(&worker->thread.handle, work, worker)) return close_event(&worker->thread.alarm), stop_pool(pool), NULL;
   }
   return pool;
 }

@@ -8,7 +8,7 @@ from ilc.targets.codegen.ir.int16 import Pairing
 from ilc.targets.codegen.ir.scalars import F32
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.routines.block_gemm import block_weights, unpack_columns
-from ilc.targets.codegen.routines.shared.microkernel import pack_panels
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 from ilc.targets.codegen.routines.shared.rounding import round_weights
 
 

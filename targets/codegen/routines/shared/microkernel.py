@@ -1,20 +1,16 @@
-"""What the routines that call c/microkernel.h share: its cost, its panels of weights and its rows of words."""
+"""What the routines that call c/microkernel.h share: its cost and its rows of words."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-
-import numpy as np
+from collections.abc import Callable
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.estimates import Estimate
-from ilc.passes.ir.graph import Array
 from ilc.passes.ir.sizes import Dim, Shape
-from ilc.targets.codegen.ir import scalars, views
+from ilc.targets.codegen.ir import views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.formats import INT8, Format
 from ilc.targets.codegen.ir.program import Rows
-from ilc.targets.codegen.ir.scalars import U8, Buffer
-from ilc.targets.codegen.ir.views import View, view
+from ilc.targets.codegen.ir.scalars import U8
+from ilc.targets.codegen.ir.views import View
 from ilc.targets.codegen.isa import Isa
 
 # A run of int8 is read in whole words, so up to this many more bytes are touched. They meet weights of zero.
@@ -35,40 +31,6 @@ def sum_cost(isa: Isa, format: Format, runs: int, words: float | Estimate, rows:
 
 def rounded_up(count: Dim, isa: Isa) -> Dim:
     return sizes.ceil_divide(count, isa.lanes) * isa.lanes
-
-
-def _pack_constant(matrices: Array, isa: Isa) -> Iterator[Array]:
-    for matrix in matrices:
-        for start in range(0, matrix.shape[1], isa.tile_columns):
-            panel = matrix[:, start : start + isa.tile_columns]
-            yield np.pad(panel, [(0, 0), (0, spare)]) if (spare := -panel.shape[1] % isa.lanes) else panel
-
-
-def pack_panels(b: Builder, matrices: View) -> Buffer:
-    """[count, depth, columns] as panels of a tile's width, each row-major. The last is cut to whole vectors."""
-    (count, depth, columns), width = matrices.shape, b.isa.tile_columns
-    each = depth * rounded_up(columns, b.isa)
-    if matrices.constant is not None and matrices.constant.size:
-        return b.buffer(matrices.dtype, count * each, partial(_pack_constant, matrices.constant, b.isa))
-    packed, whole, rest = b.buffer_for(matrices, count * each), columns // width, columns % width
-
-    def pack(first: Dim, panels: Dim, used: Dim, stride: Dim) -> None:
-        def target(i: Shape) -> scalars.Expr:
-            return scalars.load(packed, i[0] * each + (first + i[1]) * depth * width + i[2] * stride + i[3])
-
-        shape = (count, panels, depth, used)
-        b.write(
-            view(shape, target), view(shape, lambda i: matrices[i[0], i[2], (first + i[1]) * width + i[3]]), range(4)
-        )
-
-    # Lanes past the last column are multiplied too, and then ignored. Stale denormals there would be slow.
-    spare = (count, depth * rounded_up(rest, b.isa))
-    if spare[1] != depth * rest:
-        tail = view(spare, lambda i: scalars.load(packed, i[0] * each + whole * depth * width + i[1]))
-        b.write(tail, View(spare, scalars.constant(0, matrices.dtype)), range(2))
-    pack(0, whole, width, width)
-    pack(whole, 1, rest, rounded_up(rest, b.isa))
-    return packed
 
 
 def readable_in_words(b: Builder, x: View, axis: int, run: Dim) -> View:

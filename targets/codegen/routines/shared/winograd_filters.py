@@ -13,7 +13,7 @@ from ilc.targets.codegen.ir.formats import FP32, Format
 from ilc.targets.codegen.ir.int16 import Pairing, column_factors, column_units
 from ilc.targets.codegen.ir.scalars import F32, F64, Buffer, Expr, cast, reduce
 from ilc.targets.codegen.ir.views import View, reshaped, view
-from ilc.targets.codegen.routines.shared.microkernel import pack_panels
+from ilc.targets.codegen.routines.shared.panels import pack_panels
 
 
 def at_points(points: Sequence[float], taps: int) -> Array:

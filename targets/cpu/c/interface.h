@@ -1,12 +1,13 @@
-/* The interface of ilc.h on Linux: threads, arenas and error messages around the generated program. */
-#include "program.c"
-
+/* The interface of ilc.h: threads, arenas and error messages around the generated program.
+ *
+ * A host includes it last. It first defines what posix.h does, and `prefer_huge_pages`. */
+#include "library.h"
+#include "processor.h"
 #include "python.h"
 #include "threads.h"
 
-#pragma GCC visibility push(default)
+#define ILC_API EXPORTED
 #include "ilc.h"
-#pragma GCC visibility pop
 
 /* Calls leave their arenas for the next ones. More calls at once than this allocate their own each time. */
 #define SPARE_ARENAS 64
@@ -23,16 +24,11 @@ struct ilc_model {
   pool *pool;
   _Atomic i64 draws;
   timer *timers;
+  python python;
   arena *_Atomic spare[SPARE_ARENAS];
 };
 
-static i64 nanoseconds(void) {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.seconds * 1000000000 + now.nanoseconds;
-}
-
-void ilc_time_steps(ilc_model *model, int64_t *timers) { model->timers = (timer *)timers; }
+static void time_steps(ilc_model *model, int64_t *timers) { model->timers = (timer *)timers; }
 
 static char *regrow(char *data, i64 old_bytes, i64 bytes) { return realloc(data, bytes); }
 
@@ -43,14 +39,14 @@ static i64 publish(const job *job, const void *data, i64 bytes) {
   return (i64)copy;
 }
 
-void ilc_free(ilc_result *result) {
+static void free_result(ilc_result *result) {
   free((void *)result->address);
   result->address = 0;
 }
 
 static int report(const failure *failure, char *error) {
   if (failure->fault && error) {
-    const int used = min(snprintf(error, ILC_ERROR_SIZE - 128, "%s", failure->fault->subject), ILC_ERROR_SIZE - 129);
+    const int used = snprintf(error, ILC_ERROR_SIZE, "%.*s", ILC_ERROR_SIZE - 128, failure->fault->subject);
     snprintf(error + used, ILC_ERROR_SIZE - used, failure->fault->numbers, failure->first, failure->second);
   }
   return failure->fault != 0;
@@ -62,8 +58,8 @@ static int refuse(const char *subject, const char *numbers, i64 first, i64 secon
 
 static void *allocate(i64 bytes) {
   const i64 alignment = bytes > HUGE_PAGE / 2 ? HUGE_PAGE : ARENA_ALIGNMENT, whole = round_up(bytes, alignment);
-  void *memory = aligned_alloc(alignment, whole);
-  if (memory && alignment == HUGE_PAGE) madvise(memory, whole, MADV_HUGEPAGE);
+  void *memory = allocate_aligned(alignment, whole);
+  if (memory && alignment == HUGE_PAGE) prefer_huge_pages(memory, whole);
   return memory;
 }
 
@@ -72,7 +68,7 @@ static arena *take_arena(ilc_model *model, i64 bytes) {
   for (int i = 0; i < SPARE_ARENAS && !found; i++)
     if (model->spare[i]) found = __c11_atomic_exchange(&model->spare[i], 0, __ATOMIC_ACQUIRE);
   if (found && found->bytes >= bytes) return found;
-  free(found);
+  free_aligned(found);
   found = bytes >= 0 ? allocate(sizeof(arena) + bytes) : 0;
   if (found) found->bytes = bytes;
   return found;
@@ -81,23 +77,30 @@ static arena *take_arena(ilc_model *model, i64 bytes) {
 static void leave_arena(ilc_model *model, arena *used) {
   for (int i = 0; i < SPARE_ARENAS && used; i++)
     if (!model->spare[i]) used = __c11_atomic_exchange(&model->spare[i], used, __ATOMIC_ACQ_REL);
-  free(used);
+  free_aligned(used);
 }
 
-ilc_model *ilc_open(const void *weights, size_t size, int threads, char *error) {
+static __attribute__((noinline)) void close_model(ilc_model *model) {
+  stop_pool(model->pool);
+  for (int i = 0; i < SPARE_ARENAS; i++) free_aligned(model->spare[i]);
+  free_aligned(model->derived);
+  free_aligned(model);
+}
+
+static __attribute__((noinline)) ilc_model *open_model(const void *weights, size_t size, int threads, char *error) {
   if (size != WEIGHT_BYTES) return refuse("wrong weights", ": %lld bytes, not %lld", size, WEIGHT_BYTES, error), NULL;
   if (threads < 1 || threads > MAX_THREADS)
     return refuse("wrong number of threads", ": %lld, not 1 to %lld", threads, MAX_THREADS, error), NULL;
-  ilc_model *model = aligned_alloc(_Alignof(ilc_model), sizeof(ilc_model));
+  ilc_model *model = allocate_aligned(_Alignof(ilc_model), sizeof(ilc_model));
   pool *pool = model ? start_pool(threads) : 0;
-  if (!pool) return free(model), refuse("the system refuses", " to start %lld threads", threads, 0, error), NULL;
+  if (!pool) return free_aligned(model), refuse("the system refuses", " to start %lld threads", threads, 0, error), NULL;
   *model = (ilc_model){weights, allocate(DERIVED_BYTES + 1), pool};
-  if (!model->derived) return ilc_close(model), refuse("out of memory", ": the weights need %lld bytes", DERIVED_BYTES, 0, error), NULL;
+  if (!model->derived) return close_model(model), refuse("out of memory", ": the weights need %lld bytes", DERIVED_BYTES, 0, error), NULL;
   derive_constants(pool, pool->threads, weights, model->derived);
   return model;
 }
 
-int ilc_shapes(const int64_t *dims, int64_t *sizes, char *error) {
+static __attribute__((noinline)) int find_shapes(const int64_t *dims, int64_t *sizes, char *error) {
   const job job = {.dims = (i64 *)dims, .failure = &(failure){0}};
   check_sizes(&job);
   if (!job.failure->fault) tensor_shapes(&job, (i64 *)sizes);
@@ -124,23 +127,30 @@ static int run_call(ilc_model *model, const int64_t *dims, const void *const *in
   return report(job.failure, error);
 }
 
-int ilc_run(ilc_model *model, const int64_t *dims, const void *const *inputs, void *const *outputs, char *error) {
-  return run_call(model, dims, inputs, outputs, error, 0);
-}
+/* Each function has a second name, which ends in this build's TAG, so that a program can link several models. */
+#define JOINED(name, tag) name##_##tag
+#define TAGGED(name, tag) JOINED(name, tag)
+#define EXPORT(result, name, parameters, ...)      \
+  EXPORTED result name parameters { __VA_ARGS__; } \
+  EXPORTED result TAGGED(name, TAG) parameters { __VA_ARGS__; }
 
-/* For ilc's own loader, which calls it with the GIL. If a signal's handler raises, this fails with that exception set. */
-__attribute__((visibility("default"))) int ilc_run_for_python(ilc_model *model, const int64_t *dims, const void *const *inputs,
-                                                              void *const *outputs, char *error) {
-  caller caller = {pthread_self(), PyEval_SaveThread()};
-  const int failed = run_call(model, dims, inputs, outputs, error, &caller);
-  PyEval_RestoreThread(caller.python_thread);
+EXPORT(BASELINE ilc_model *, ilc_open, (const void *weights, size_t size, int threads, char *error),
+       return refuses_processor(error) ? 0 : open_model(weights, size, threads, error))
+EXPORT(BASELINE int, ilc_shapes, (const int64_t *dims, int64_t *sizes, char *error),
+       return refuses_processor(error) || find_shapes(dims, sizes, error))
+EXPORT(int, ilc_run, (ilc_model *model, const int64_t *dims, const void *const *inputs, void *const *outputs, char *error),
+       return run_call(model, dims, inputs, outputs, error, 0))
+EXPORT(void, ilc_free, (ilc_result *result), free_result(result))
+EXPORT(void, ilc_time_steps, (ilc_model *model, int64_t *timers), time_steps(model, timers))
+EXPORT(BASELINE void, ilc_close, (ilc_model *model), if (model) close_model(model))
+
+/* These two are for ilc's own loader. */
+EXPORTED void ilc_attach_python(ilc_model *model, const python *python) { model->python = *python; }
+
+/* It is called with the GIL. If a signal's handler raises, it fails with that exception set. */
+EXPORTED int ilc_run_with_python(ilc_model *model, const int64_t *dims, const void *const *inputs, void *const *outputs, char *error) {
+  caller caller = {&model->python, model->python.save_thread()};
+  const int failed = run_call(model, dims, inputs, outputs, error, model->python.main_thread == thread_id() ? &caller : 0);
+  model->python.restore_thread(caller.thread_state);
   return failed;
-}
-
-void ilc_close(ilc_model *model) {
-  if (!model) return;
-  stop_pool(model->pool);
-  for (int i = 0; i < SPARE_ARENAS; i++) free(model->spare[i]);
-  free(model->derived);
-  free(model);
 }
