@@ -33,6 +33,12 @@ def write_in_format_1(path, manifest, entries):
             file.writestr(name, data.tobytes())
 
 
+def limit_files(size):
+    import resource  # which Windows lacks
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
 def f32(value):
     return np.asarray(value, np.float32)
 

@@ -1,10 +1,12 @@
 import os
+import sys
 from unittest.mock import patch
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.building")
+collect_ignore = ["gpu", "on_gpu", "serving/test_on_ray.py", "wasm"] * (sys.platform != "linux")
 
 
 def pytest_addoption(parser):
@@ -26,6 +28,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
         items[:] = filter(_is_quick, items)
+
+
+def pytest_runtest_setup(item):
+    for system, is_here in (("linux", sys.platform == "linux"), ("posix", os.name == "posix")):
+        if item.get_closest_marker(system) and not is_here:
+            pytest.skip(f"needs {system}")
 
 
 @pytest.fixture

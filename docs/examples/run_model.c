@@ -3,12 +3,12 @@
  *   ilc export model.ilc -o out
  *   cc run_model.c -Iout -Lout -lmodel -pthread -Wl,-rpath,'$ORIGIN/out' -o run_model
  *   ./run_model out/weights.bin SIZE_OF_EACH_DYNAMIC_DIMENSION... <inputs >outputs */
-#define _POSIX_C_SOURCE 200809L
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "model.h"
 
@@ -26,18 +26,20 @@ static int64_t bytes_of(const ilc_tensor *tensor, const int64_t **sizes) {
 }
 
 int main(int argc, char **argv) {
+#ifdef _WIN32
+  _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+#endif
   char error[ILC_ERROR_SIZE];
   int64_t dims[ILC_DIM_COUNT + 1], shapes[ILC_RANK_TOTAL + 1];
   require(argc == 2 + ILC_DIM_COUNT, "give the weights, and a size for each dynamic dimension");
   for (int i = 0; i < ILC_DIM_COUNT; i++) dims[i] = atoll(argv[2 + i]);
   require(ilc_shapes(dims, shapes, error) == 0, error);
 
-  const int file = open(argv[1], O_RDONLY);
-  require(file >= 0, "cannot open the weights");
-  const size_t size = lseek(file, 0, SEEK_END);
-  const void *weights = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
-  require(weights != MAP_FAILED, "cannot map the weights");
-  ilc_model *model = ilc_open(weights, size, 2, error);
+  FILE *file = fopen(argv[1], "rb");
+  char *room = malloc(ILC_WEIGHT_BYTES + 64), *weights = room + -(uintptr_t)room % 64;
+  require(file && room, "cannot read the weights");
+  ilc_model *model = ilc_open(weights, fread(weights, 1, ILC_WEIGHT_BYTES, file), 2, error);
+  fclose(file);
   require(model != NULL, error);
 
   const int64_t *sizes = shapes;
@@ -67,5 +69,6 @@ int main(int argc, char **argv) {
   }
   for (int i = 0; i < ILC_INPUT_COUNT; i++) free(inputs[i]);
   ilc_close(model);
+  free(room);
   return 0;
 }

@@ -4,13 +4,16 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen, run
+from typing import TypeVar
 
 from ilc.runtime.errors import CompilerError
 from ilc.runtime.files import NO_ROOM
+from ilc.runtime.machine import usable_cores
 from ilc.targets.codegen.isa import Isa
 
 _INCLUDES = [f"-I{Path(__file__).parent / folder}" for folder in ("c", "routines/c")]
@@ -23,8 +26,18 @@ _FLAGS = (
 )
 _LEADER = "import os, signal; os.read(0, 1); os.killpg(0, signal.SIGKILL)"
 
+Result = TypeVar("Result")
 
-def compile_c(source: str, host: Path, triple: str, isa: Isa, flags: Sequence[str], output: str) -> bytes:
+
+def side_by_side(builds: Iterable[Callable[[int | None], Result]]) -> list[Result]:
+    """Each is given the process group for its `compile_c`. That ends first, so that a signal need not wait for them."""
+    with ThreadPoolExecutor(usable_cores()) as pool, _process_group() as group:
+        return list(pool.map(lambda build: build(group), builds))
+
+
+def compile_c(
+    source: str, host: Path, triple: str, isa: Isa, flags: Sequence[str], output: str, group: int | None = None
+) -> bytes:
     """`host` is the C file that includes `source`, as program.c."""
     with tempfile.TemporaryDirectory(prefix="ilc-") as folder:
         Path(folder, "program.c").write_bytes(source.encode())
@@ -32,7 +45,7 @@ def compile_c(source: str, host: Path, triple: str, isa: Isa, flags: Sequence[st
         command += [*_FLAGS.split(), *flags, "-I.", *_INCLUDES, str(host), "-o", output]
         # With no C library to build there is nothing worth caching, and the home folder may be read-only.
         environment = os.environ | {"ZIG_GLOBAL_CACHE_DIR": "cache", "ZIG_LOCAL_CACHE_DIR": "cache", "TMPDIR": folder}
-        with _process_group() as group:
+        with nullcontext(group) if group else _process_group() as group:
             result = run(command, cwd=folder, env=environment, process_group=group, stdin=DEVNULL, capture_output=True)
         if result.returncode:
             raise _failure(result.returncode, result.stderr.decode(errors="replace").strip(), Path(folder))

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from ilc.passes.ir.graph import Graph
 from ilc.passes.pipeline import TIED_EMBEDDINGS
 from ilc.runtime.artifact import Bytes, as_entry, checksum
-from ilc.runtime.machine import usable_cores
 from ilc.runtime.runners import native
 from ilc.runtime.runners.defaults import default_entries
 from ilc.targets.codegen.choices import Choices, read_choices, tuning_candidates
@@ -24,7 +22,7 @@ from ilc.targets.codegen.pipeline import (
     no_gain_from_int16,
     screen,
 )
-from ilc.targets.codegen.toolchain import compile_c
+from ilc.targets.codegen.toolchain import compile_c, side_by_side
 from ilc.targets.cpu.export import HEADER, header_text, with_install_name
 from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in
 from ilc.targets.cpu.hosts import SOURCES, Host
@@ -54,11 +52,13 @@ def _generate(graph: Graph, settings: Mapping[str, Any]) -> dict[Machine, Genera
     return dict(by_name.values())
 
 
-def _variant(shared: Mapping[str, Bytes], weights_sum: str, host: Host, generated: Generated) -> Lowered:
+def _variant(
+    shared: Mapping[str, Bytes], weights_sum: str, host: Host, generated: Generated, group: int | None
+) -> Lowered:
     isa = generated.isa
     tag = hashlib.sha256((generated.source + weights_sum).encode()).hexdigest()[:16]
     source = f'{generated.source}#define ISA_NAME "{isa.name}"\n#define TAG {tag}\n'
-    library = compile_c(source, SOURCES / host.source, host.triple, isa, host.flags, host.library)
+    library = compile_c(source, SOURCES / host.source, host.triple, isa, host.flags, host.library, group)
     library = with_install_name(library, host.library) if host.os == "darwin" else library
     details = generated.details | {"symbol_tag": tag}
     return Lowered(
@@ -74,10 +74,8 @@ def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
         HEADER: as_entry(header_text(graph, len(best.weights)).encode()),
         **default_entries([x.name for x in graph.inputs], graph.defaults),
     }
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        first, *others = pool.map(
-            partial(_variant, shared, checksum(best.weights)), (x.host for x in programs), programs.values()
-        )
+    build = partial(_variant, shared, checksum(best.weights))
+    first, *others = side_by_side(partial(build, each.host, generated) for each, generated in programs.items())
     local = next((generated for each, generated in programs.items() if each.runs_here), best)
     unrounded = [each for each in programs if "int16" in best.details and not each.isa.multiplies_int16]
     return replace(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import pytest
 
 import ilc
 from ilc.pipeline import cache, driver, quantize
-from tests.building import assert_same, ilc_, reference
+from tests.building import assert_same, ilc_, limit_files, reference
 
 COMMAND = [sys.executable, "-m", "ilc", "compile", "model.onnx"]
 
@@ -98,6 +97,7 @@ def test_parallel_builds_share_the_cache_and_say_nothing_on_stderr(model):
     assert len({path.read_bytes() for path in [*Path().glob("*.ilc"), *cached()]}) == len(cached()) == 1
 
 
+@pytest.mark.posix
 def test_a_killed_build_or_a_full_disk_loses_nothing(model):
     path = ilc.compile("model.onnx", "ort-cpu", "model.ilc").path
     before, entries = path.read_bytes(), cached()
@@ -108,7 +108,7 @@ def test_a_killed_build_or_a_full_disk_loses_nothing(model):
             [*COMMAND, "-t", target, "-o", path, "--max-error=1"],
             capture_output=True,
             text=True,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+            preexec_fn=lambda: limit_files(50_000),
         )
         assert full.returncode == 1 and "File too large" in full.stderr and "Traceback" not in full.stderr
     assert path.read_bytes() == before == entries[0].read_bytes() and cached() == entries

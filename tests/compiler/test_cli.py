@@ -104,6 +104,7 @@ def test_targets():
     assert "ort-cpu" in ilc_("targets")
 
 
+@pytest.mark.linux
 def test_a_c_program_runs_the_export():
     odd_names(g := Graph("odd_names"))
     g.inputs[0].type.tensor_type.shape.dim[0].dim_param = 'rows"\n*/'

@@ -111,6 +111,7 @@ def external(g):
     return g.save()
 
 
+@pytest.mark.posix
 def test_external_data_may_be_a_link_as_in_a_hub_cache(g, external):
     Path("snapshot").mkdir()
     for name in ("model.onnx", "model.onnx.data"):

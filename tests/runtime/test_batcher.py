@@ -131,6 +131,7 @@ def test_rows_that_meet_only_on_real_inputs_are_still_answered_alone(g):
     assert [next(iter(each.values())).item() for each in found[-4:]] == [1, 50_005, 2, 70_007]
 
 
+@pytest.mark.posix
 def test_a_forked_child_can_use_the_batcher(encoder):
     with ilc.Batcher(ilc.load(encoder.path, 2)) as batcher:
         y = batcher.run(encoder.feeds)["y"]

@@ -1,6 +1,5 @@
 """The kinds of error, their length and their causes, and what a build that is stopped leaves behind."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import pytest
 
 import ilc
 from ilc.targets.codegen import toolchain
-from tests.building import compiled
+from tests.building import compiled, limit_files
 
 
 @pytest.fixture
@@ -68,15 +67,14 @@ def test_errors_that_list_inputs_or_repeat_an_argument_fit_too(g):
     assert "choose from" in message_of(ilc.Error, ilc.compile, g.model(), "x" * 10**5)
 
 
+@pytest.mark.posix
 def test_a_limit_on_files_is_not_blamed_on_the_c_compiler(small):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
-
     command = [sys.executable, "-B", "-m", "ilc", "compile", small]
-    done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
+    done = subprocess.run(command, preexec_fn=lambda: limit_files(6000), capture_output=True, text=True)
     assert done.returncode == 1 and "cannot write a temporary file: File too large" in done.stderr
 
 
+@pytest.mark.linux
 def test_a_c_compiler_that_dies_without_a_word(small, monkeypatch):
     """As the linker does on a full disk."""
     monkeypatch.setattr(toolchain, "run", lambda command, **_: subprocess.CompletedProcess(command, -6, b"", b""))
@@ -111,8 +109,10 @@ def started(script):
                 process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_build_leaves_nothing_behind(small, number, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL"])
+@pytest.mark.posix
+def test_a_stopped_build_leaves_nothing_behind(small, name, tmp_path, monkeypatch):
+    number = signal.Signals[name]
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     with started("from ilc.cli import main; main(['compile', 'model.onnx', '-o', 'scratch/model.ilc'])") as build:
@@ -134,6 +134,7 @@ def test_a_stopped_build_leaves_nothing_behind(small, number, tmp_path, monkeypa
     assert number == signal.SIGKILL or not list(scratch.iterdir())
 
 
+@pytest.mark.posix
 def test_sigterm_ends_a_build_that_is_deep_in_another_library():
     script = """if True:
         import ctypes

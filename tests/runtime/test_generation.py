@@ -112,6 +112,7 @@ def test_a_thousand_requests_with_cancellations_leak_no_page(path):
     assert all(found[n] == request(n, alone, False)[: len(found[n])] for n in range(0, 1000, 7))
 
 
+@pytest.mark.posix
 def test_an_interrupted_step_is_made_again_and_a_fork_can_generate(path, greedy):
     model = ilc.load(path, 2)
     scheduler = decoder_of(model).scheduler

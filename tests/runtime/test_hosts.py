@@ -39,6 +39,7 @@ def v1(quota, folder=""):
         (None, "cgroup2", "/", {}, 8),
     ],
 )
+@pytest.mark.linux
 def test_the_default_threads_keep_to_a_cpu_quota(memberships, kind, top, files, threads, tmp_path, monkeypatch):
     mount = str(tmp_path / "the groups").replace(" ", "\\040")
     files = {f"the groups/{name}": text for name, text in files.items()} | {

@@ -17,6 +17,8 @@ import ilc
 from tests.building import Graph, assert_same, f32, i64, reference
 from tests.targets.test_control_flow import body
 
+pytestmark = pytest.mark.posix
+
 BRIEF = {"trips": i64(3), "rows": i64([5, 1]), "x": f32([1, 2, 3])}
 LONG_LOOP = BRIEF | {"trips": i64(2**62)}
 LONG_KERNEL = BRIEF | {"rows": i64([2**22, 1]), "x": np.ones(2**14, np.float32)}

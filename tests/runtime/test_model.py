@@ -111,6 +111,7 @@ def test_a_call_releases_the_gil(g):
     assert done_when_resumed < len(finished) == 50
 
 
+@pytest.mark.linux
 def test_closing_frees_threads_and_files(encoder):
     def held():
         return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
@@ -153,12 +154,11 @@ def test_loading_and_running_imports_none_of_the_compiler(encoder):
     assert "ilc.runtime.runners.native" in modules
     assert not {"onnx", "onnxruntime", "click"} & set(modules)
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names <= {"ilc", "numpy"}
-    assert {name for name in modules if name.startswith("ilc.") and not name.startswith("ilc.runtime")} == {
-        "ilc.runtime.version"
-    }
+    assert not {name for name in modules if name.startswith("ilc.") and not name.startswith("ilc.runtime")}
 
 
 @pytest.mark.parametrize("target", ["cpu", "ort-cpu"])
+@pytest.mark.posix
 def test_a_forked_child_can_run_and_close_the_model(encoder, target):
     fork = """
 if not os.fork():

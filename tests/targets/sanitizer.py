@@ -40,14 +40,16 @@ def export_object(model, target, flags, **options):
     """Writes model.o, which is compiled with these flags, and the rest of the export in out/. It gives the manifest."""
 
     def compile_c(source, host, triple, isa, *_):
-        """The artifact gets an object file for a library, and cannot be loaded."""
+        """The artifact gets an object file for a library, and cannot be loaded. Only the last variant is wanted."""
+        if isa.name != np.ravel(options["cpu"])[-1]:
+            return b"code"
         return toolchain.compile_c(source, host, triple, isa, ["-c", "-fPIC", *flags], "model.o")
 
     with patch.object(cpu_target, "compile_c", compile_c):
         built = ilc.compile(
             model, target, "checked.ilc", **options | {"verify": False, "self_check": False, "cache": False}
         )
-    ilc_("export", built.path, "-o", "out")
+    ilc_("export", built.path, "-o", "out", "--cpu", np.ravel(options["cpu"])[-1])
     Path("out/libmodel.so").replace("model.o")
     return built.manifest
 
@@ -57,6 +59,8 @@ def build_checked(model, target="cpu", cpu=RUNNABLE_ISAS[0], **options):
 
     It returns what runs it: a function of the feeds and of outputs like its own.
     """
+    if sys.platform != "linux":
+        pytest.skip("the sanitizer is linked with GNU's tools")
     layouts = []
 
     def lay_out(*arguments):

@@ -223,10 +223,16 @@ def with_every_candidate(make, isa):
 
 
 @pytest.mark.parametrize("make", MODELS)
-@pytest.mark.parametrize("isa", dict.fromkeys([*RUNNABLE_ISAS, "neon-dot", "neon"]))
+@pytest.mark.parametrize("isa", dict.fromkeys([*RUNNABLE_ISAS, "neon-dot", "neon", "after another"]))
 def test_every_routine_gives_the_answer_and_stays_inside_its_buffers(isa, make):
+    """A variant that comes after another derives its weights from that one's."""
+    is_later, isa = isa == "after another", isa.replace("after another", "avx2")
     (target, tolerance), (g, model) = MODELS[make], with_every_candidate(make, isa)
-    if isa == "simd128":
+    if is_later:
+        run = build_checked(
+            model, target, cpu=["avx512-vnni", isa if isa in RUNNABLE_ISAS else pytest.skip("needs AVX2")]
+        )
+    elif isa == "simd128":
         with patch.object(g, "model", lambda: model):
             run = partial(lambda loaded, feeds, _: loaded.run(feeds), compiled(g, target, cpu=isa))
     else:

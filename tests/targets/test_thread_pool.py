@@ -3,10 +3,13 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.building import i64
 from tests.targets.sanitizer import export_object
 
 
+@pytest.mark.linux
 def test_calls_from_several_threads_have_no_data_race(g):
     x, rows = g.given(g.rand(2, 64), ["n", 64]), g.given(i64([0, 1]), ["n"])
     g.output(g.Softmax(g.MatMul(g.Gather(g.Relu(g.MatMul(x, g.rand(64, 64))), rows), g.rand(64, 64, scale=0.01))))

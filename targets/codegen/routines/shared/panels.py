@@ -12,7 +12,7 @@ from ilc.passes.ir.graph import Array
 from ilc.passes.ir.sizes import Dim, Shape
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
-from ilc.targets.codegen.ir.scalars import I32, I64, U8, Buffer, Expr, apply, cast
+from ilc.targets.codegen.ir.scalars import I32, U8, Buffer, Expr, apply, cast
 from ilc.targets.codegen.ir.views import View, view
 
 
@@ -90,20 +90,17 @@ def _from_rows_of(b: Builder, earlier: _Panels, words: Array) -> View | None:
     is_new = (found < 0) & own.any(2)
     if is_new.mean() > 1 / 2:
         return None
-    new = b.constant(np.vstack([np.zeros_like(own[0, :1]), own[is_new]]))
-    rows, new_rows = (
-        b.buffer(I64, x.size, x) for x in (found.clip(0) // size, is_new * is_new.cumsum().reshape(found.shape))
-    )
-    shifts, masks = (b.constant(x.astype(I32)) for x in (found % size * 8, (found >= 0) * 255))
-    stored = earlier.unpacked(b)
+    # The table counts their rows, then one of zeros, and then the new ones.
+    count, new = theirs.shape[1], b.constant(np.vstack([np.zeros_like(own[0, :1]), own[is_new]]))
+    numbers = np.where(found < 0, count + is_new * is_new.cumsum().reshape(found.shape), found)
+    table, stored = b.buffer(I32, numbers.size, numbers.astype(I32)), earlier.unpacked(b)
 
     def byte(n: int, item: Dim, word: Dim, column: Dim) -> Expr:
-        at = views.flatten(place := (item, word * words.itemsize + n), found.shape)
-        whole = cast(stored[item, sizes.lookup(rows, at, theirs.shape[1] // size), column], I32)
-        value = apply("and", apply("shift_right", whole, shifts[place]), masks[place])
-        if is_new.any():
-            value |= cast(new[sizes.lookup(new_rows, at, new.shape[0]), column], I32)
-        return apply("shift_left", value, 8 * n)
+        row = sizes.lookup(table, views.flatten((item, word * words.itemsize + n), found.shape), count + new.shape[0])
+        whole = cast(stored[item, sizes.minimum(row, count - 1) // size, column], I32)
+        old = apply("and", apply("shift_right", whole, cast(scalars.size(row % size * 8), I32)), 255)
+        other = cast(new[sizes.maximum(row - count, 0), column], I32) if is_new.any() else 0
+        return apply("shift_left", scalars.select(scalars.size(row) < count, old, other), 8 * n)
 
     return view(
         words.shape, lambda i: cast(reduce(operator.or_, (byte(n, *i) for n in range(words.itemsize))), words.dtype)
