@@ -138,7 +138,7 @@ def cold_rows(subjects: Sequence[Subject], feeds: Feeds, device: int | None = No
         _named(subject)
         | {"batch": inputs.batch_size(subject.signature, feeds)}
         | dict(zip(names, (middle[:3] * 1e3).tolist(), strict=True))
-        | {"total_ms": float(np.median(total)) * 1e3, "peak_mb": None if np.isnan(middle[3]) else middle[3] / 1e6}
+        | {"total_ms": float(np.median(total)) * 1e3, "peak_mb": middle[3] / 1e6}
         | {"speed": speed}
         for subject, middle, total, speed in zip(subjects, np.median(rounds, 1), totals, _speeds(totals), strict=True)
     ]

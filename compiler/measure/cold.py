@@ -1,5 +1,6 @@
 """Starts a model in a fresh process, and prints what that took. It is run as a script, so nothing is imported yet."""
 
+import ctypes
 import json
 import re
 import sys
@@ -31,9 +32,19 @@ def main(path: str, is_onnx: bool, threads: int, device: int | None, inputs: str
     seconds = [*np.diff(ticks), time.perf_counter() - start]
     for _ in range(2):
         model.run(*arguments)
-    # getrusage would count the memory of the parent too.
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if sys.platform == "linux" else []
-    print(json.dumps([*seconds, int(peak[0]) * 1024 if peak else None]))
+    print(json.dumps([*seconds, _peak_bytes()]))
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage would count the memory of the parent too
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # a PROCESS_MEMORY_COUNTERS, whose second word is the peak working set
+        ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return int(counters[1])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 if __name__ == "__main__":

@@ -105,13 +105,19 @@ def _replace(node: Node, replacements: Sequence[Tensor]) -> None:
         _check_same_type(old, new)
         if not new.users and (new.producer or new.value is not None):
             new.name = old.name  # so that dumps can be compared with the source
-        for user in dict.fromkeys(old.users):
+        for user in redirect(old, new):
             user.stale = True
-            for position, tensor in enumerate(user.inputs):
-                if tensor is old:
-                    user.inputs[position] = new
     if any(tensor.users for tensor in node.outputs):
         raise RuntimeError("the rewrite leaves an output without a replacement")
+
+
+def redirect(old: Tensor, new: Tensor) -> list[Node]:
+    """Makes the nodes that read one tensor read the other, and returns them."""
+    users = list(dict.fromkeys(old.users))
+    for user in users:
+        for position in (position for position, x in enumerate(user.inputs) if x is old):
+            user.inputs[position] = new
+    return users
 
 
 def _check_same_type(old: Tensor, new: Tensor) -> None:

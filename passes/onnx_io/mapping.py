@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import weakref
 from typing import IO
 
@@ -26,5 +27,6 @@ def map_file(file: IO[bytes]) -> Bytes:
 
 def release_pages() -> None:
     """They come back from the file when they are next read."""
-    for memory in list(_mapped.values()) if hasattr(mmap, "MADV_DONTNEED") else ():
-        memory.madvise(mmap.MADV_DONTNEED)
+    if sys.platform != "win32":
+        for memory in list(_mapped.values()):
+            memory.madvise(mmap.MADV_DONTNEED)

@@ -20,7 +20,7 @@ from ilc.passes.ir.graph import Graph, Mark, Node, Tensor
 from ilc.passes.ir.match import made_by, scalar
 from ilc.passes.ir.order import sort_nodes
 from ilc.passes.ir.parameters import shape_of
-from ilc.passes.ir.rewrite import Patch, Replacement, remove_if_unused, rewrite
+from ilc.passes.ir.rewrite import Patch, Replacement, redirect, remove_if_unused, rewrite
 from ilc.passes.ir.sizes import Dim
 from ilc.passes.simplify.reshapes import reshape_to
 from ilc.passes.simplify.row_wise import Axis, CannotSelect, Place, Rebuilder, Selection, copy_of, is_whole, size_at
@@ -79,10 +79,14 @@ def _shape_from_inputs(patch: Patch, node: Node) -> Replacement:
     """Or it would keep a padded tensor alive, and a mask that is expanded to its shape would wait for it."""
     if node.kind != "Shape" or not node.inputs[0].producer or (values := node.outputs[0].symbolic) is None:
         return None
-    given = {size: (x, axis) for x in patch.graph.inputs for axis, size in enumerate(x.shape or ())}
+    given = _input_axes(patch.graph)
     if not values.size or not all(isinstance(size, int) or size in given for size in values):
         return None
     return patch.add("Concat", *(_size(patch, size, *given.get(size, (node.inputs[0], 0))) for size in values), axis=0)
+
+
+def _input_axes(graph: Graph) -> dict[Dim, tuple[Tensor, int]]:
+    return {size: (x, axis) for x in graph.inputs for axis, size in enumerate(x.shape or ())}
 
 
 def _size(patch: Patch, size: Dim, x: Tensor, axis: int) -> Tensor:
@@ -198,9 +202,7 @@ def _use_packed(
 
 def _commit(graph: Graph, swaps: list[tuple[Tensor, Tensor]], anchors: dict[Node, Node]) -> None:
     for old, new in swaps:
-        for user in dict.fromkeys(old.users):
-            for position in (position for position, x in enumerate(user.inputs) if x is old):
-                user.inputs[position] = new
+        redirect(old, new)
     positions = {node: position for position, node in enumerate(graph.nodes)}
     for node in (*graph.nodes, *anchors):
         remove_if_unused(node)
@@ -219,10 +221,8 @@ class _Packing:
 
     def take(self, x: Tensor, place: Place) -> Tensor:
         """The rows lie along the token's axis, and the batch's has a size of 1."""
-        patch, missing = self.patch, -min(axis.position for axis in place) - len(shape_of(x))
-        x = patch.add("Unsqueeze", x, np.arange(missing)) if missing > 0 else x
-        front, back = _to_front(len(shape_of(x)), place)
-        x, present = patch.add("Transpose", x, perm=front), [size_at(x, axis) != 1 for axis in place]
+        patch, (x, back) = self.patch, _rows_first(self.patch, x, place)
+        present = [size != 1 for size in shape_of(x)[: len(place)]]
         shape = shape_of(x)
         if not (rows := reshape_to(patch, x, (sizes.product(shape[: len(place)]), *shape[len(place) :]))):
             raise CannotSelect
@@ -230,8 +230,7 @@ class _Packing:
         return patch.add("Transpose", patch.add("Unsqueeze", taken, np.array([0])) if place[1:] else taken, perm=back)
 
     def unpack(self, x: Tensor, place: Place) -> Tensor:
-        patch, (front, back) = self.patch, _to_front(len(shape_of(x)), place)
-        x, first = patch.add("Transpose", x, perm=front), np.array([0])
+        patch, (x, back), first = self.patch, _rows_first(self.patch, x, place), np.array([0])
         if place[1:]:
             return patch.add("Transpose", self._gather(patch.add("Squeeze", x, first), self.rows), perm=back)
         return patch.add("Transpose", patch.add("Squeeze", self._gather(x, self.rows), first), perm=back)
@@ -242,15 +241,17 @@ class _Packing:
         return result
 
 
-def _to_front(rank: int, place: Place) -> tuple[list[int], list[int]]:
-    """The permutation that puts the rows first, and its inverse."""
+def _rows_first(patch: Patch, x: Tensor, place: Place) -> tuple[Tensor, list[int]]:
+    """With any axes that it lacks, and the permutation that puts them all back."""
+    missing = -min(axis.position for axis in place) - len(shape_of(x))
+    rank = len(shape_of(x := patch.add("Unsqueeze", x, np.arange(missing)) if missing > 0 else x))
     front = list(dict.fromkeys([*(axis.position % rank for axis in place), *range(rank)]))
-    return front, np.argsort(front).tolist()
+    return patch.add("Transpose", x, perm=front), np.argsort(front).tolist()
 
 
 def _packing(patch: Patch, tokens: _Tokens, uses: list[_Use]) -> _Packing:
     add, zero, one = patch.add, np.array(0), np.array(1)
-    given = {size: (x, axis) for x in patch.graph.inputs for axis, size in enumerate(x.shape or ())}
+    given = _input_axes(patch.graph)
     # A length that is no input's, as after a class token is added, is that of a mask.
     mask = next(use.node.inputs[3] for use in uses if use.node.kind == "Attention")
     if not (isinstance(tokens.batch, int) or tokens.batch in given):
@@ -299,9 +300,7 @@ def _needed(patch: Patch, tokens: _Tokens, use: _Use, numbers: Tensor) -> tuple[
 
 def _by_token(patch: Patch, tokens: _Tokens, shape: Tensor, flags: Tensor, place: Place) -> Tensor:
     """What broadcasts to [batch, length]."""
-    add, missing = patch.add, -min(axis.position for axis in place) - len(shape_of(flags))
-    flags = add("Unsqueeze", flags, np.arange(missing)) if missing > 0 else flags
-    flags = add("Transpose", flags, perm=_to_front(len(shape_of(flags)), place)[0])
+    add, (flags, _) = patch.add, _rows_first(patch, flags, place)
     flags = add("ReduceMax", flags, np.arange(len(place), len(shape_of(flags))), keepdims=0, noop_with_empty_axes=1)
     if not place[1:] or shape_of(flags)[0] in (1, tokens.batch):
         return flags

@@ -79,7 +79,7 @@ def test_the_commands_on_windows():
         built = on_windows("compile", "model.onnx", "--target", "ort-cpu")
         assert (built["cached"], built["verification"]["status"]) == (cached, "verified")
     assert on_windows("verify", "model.cpu.ilc")["status"] == "verified"
-    assert on_windows("bench", "model.cpu.ilc", "--baseline", "model.onnx", "--seconds", "0.1")
+    assert on_windows("bench", "model.cpu.ilc", "--seconds", "0.1")
 
 
 _WITH_NO_C_LIBRARY = """

@@ -1,15 +1,16 @@
 """Columns of weights that a GEMM holds already, read from its panels so that they are stored once."""
 
 from ilc.passes.ir import sizes
-from ilc.passes.quantization.int16 import COLUMN_NORM, takes_int16
+from ilc.passes.quantization.int16 import COLUMN_NORM
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
+from ilc.targets.codegen.ir.formats import FP32
 from ilc.targets.codegen.ir.int16 import Pairing
 from ilc.targets.codegen.ir.scalars import F32
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.routines.block_gemm import block_weights, unpack_columns
 from ilc.targets.codegen.routines.shared.panels import pack_panels
-from ilc.targets.codegen.routines.shared.rounding import round_weights
+from ilc.targets.codegen.routines.shared.rounding import may_round, round_weights
 
 
 def is_tied(b: Builder, x: View) -> bool:
@@ -26,11 +27,7 @@ def tied_columns(b: Builder, x: View, checked: View) -> View | None:
         return None
     (depth, columns), width = x.constant.shape, b.isa.tile_columns
     matrix, units, pairing = views.reshaped(x, (1, depth, columns)), None, Pairing(depth, b.isa.lanes)
-    if (
-        any(user.may_round for user in b.node.inputs[0].users)
-        and b.isa.multiplies_int16
-        and takes_int16(x.constant, depth)
-    ):
+    if any(may_round(b, FP32, x.constant, depth, user) for user in b.node.inputs[0].users):
         matrix, units = round_weights(b, x.constant[None], depth)
     panels, room = pack_panels(b, matrix), columns + -columns % b.isa.lanes
 
