@@ -174,7 +174,7 @@ def _contents(file: BufferedReader) -> Bytes:
     if sys.platform == "win32":  # which would let nobody replace or delete a mapped file
         copy = aligned_bytes(file.seek(0, os.SEEK_END))
         file.seek(0)
-        return copy[: file.readinto(copy.data)]
+        return as_entry(copy.data[: file.readinto(copy.data)].toreadonly())
     return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 

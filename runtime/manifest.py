@@ -78,7 +78,9 @@ def as_stored(manifest: Manifest) -> Json:
         name: {
             "runtime": each.runtime,
             **signature_json(each.signature),
-            "variants": [{**vars(x)} for x in each.variants],
+            "variants": [
+                {key: value for key, value in vars(x).items() if key != "name" or value} for x in each.variants
+            ],
         }
         for name, each in manifest.programs.items()
     }

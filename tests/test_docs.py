@@ -14,7 +14,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def prose(page):
-    return FENCED.sub("", page.read_text())
+    return FENCED.sub("", page.read_text("utf-8"))
 
 
 def anchors(page):
@@ -39,7 +39,9 @@ def test_relative_links_and_anchors_resolve(page):
 def test_repository_paths_exist(page):
     """A path is a word in backticks that starts with a top folder. In code blocks, only the scripts count."""
     words = [word for span in re.findall(r"`([^`]+)`", prose(page)) for word in span.split()]
-    words += [word for block in FENCED.findall(page.read_text()) for word in re.findall(r"\bscripts/[\w./-]+", block)]
+    words += [
+        word for block in FENCED.findall(page.read_text("utf-8")) for word in re.findall(r"\bscripts/[\w./-]+", block)
+    ]
     paths = [word.partition("::")[0] for word in words if "/" in word and word.split("/")[0] in FOLDERS]
     assert [path for path in paths if not any(ROOT.glob(re.sub(r"<\w+>", "*", path).rstrip("/")))] == []
 

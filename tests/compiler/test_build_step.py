@@ -123,7 +123,7 @@ def test_several_targets_share_the_work_and_build_as_they_do_alone(model, monkey
     flags = ["--calib", "calib.npz", "--no-cache"]
     records = json.loads(ilc_("compile", "model.onnx", *(f"-t{t}" for t in targets), *flags, "-o", "out", "--json"))
     assert calls == ["prepare", "collect"]
-    assert [(each["target"], each["path"]) for each in records] == [(t, f"out/model.{t}.ilc") for t in targets]
+    assert [(x["target"], Path(x["path"])) for x in records] == [(t, Path(f"out/model.{t}.ilc")) for t in targets]
     for target in targets:
         ilc_("compile", "model.onnx", "-t", target, *flags, "-o", "{target}.ilc")
         assert Path(f"{target}.ilc").read_bytes() == Path(f"out/model.{target}.ilc").read_bytes()

@@ -96,6 +96,7 @@ def test_an_error_is_a_few_lines_on_stderr():
     assert result.stderr == "Error: cannot read absent.onnx: No such file or directory\n"
 
 
+@pytest.mark.linux
 def test_targets():
     found = {each["name"]: each["problem"] for each in json.loads(ilc_("targets", "--json"))}
     generated = ["cpu", "cpu-int16", "cpu-int8", "cpu-int4", "wasm", "wasm-int16", "wasm-int8"]

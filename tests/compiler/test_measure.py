@@ -94,6 +94,7 @@ def test_verdicts(kernel, overhead, bound, share):
     assert (judged.ceiling_share, verdict.port_gain) == (pytest.approx(share), overhead / (overhead + kernel.ms))
 
 
+@pytest.mark.posix
 def test_the_page_and_the_trace(small):
     ilc.compile("model.onnx", output="<b>.ilc")
     found = json.loads(ilc_("profile", "<b>.ilc", "--json", "--seconds", 0.05, "--html", "a.html", "--trace", "a.json"))
@@ -156,6 +157,7 @@ def test_wrong_commands(small, arguments, message):
     assert message in ilc_(*arguments.split(), status=1)
 
 
+@pytest.mark.linux
 def test_an_artifact_from_before_the_timers_says_so():
     with pytest.raises(ilc.Error, match="compile it again"):
         ilc.profile(Path(__file__).parents[1] / "runtime/released/format-1.cpu.ilc")

@@ -44,6 +44,7 @@ def test_tensors_of_any_float_type_in_any_order():
         _read(write({"z": ("C64", [1], [0, 8])}, bytes(8)))
 
 
+@pytest.mark.posix  # Windows would fill in the sparse file
 def test_a_file_larger_than_memory_is_mapped():
     found = _read(path := write({"w": ("BF16", [2**20, 2**18], [0, 2**39])}, size=2**39))["w"]
     assert found.shape == (2**20, 2**18) and found[-1, -1] == 0
