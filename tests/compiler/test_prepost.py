@@ -70,6 +70,8 @@ def test_other_layouts_and_sizes(g):
 
 @pytest.mark.parametrize("target", ["cpu", "wasm", "ort-cpu", "cpu-int8", "sim-fp16", "trt-fp16"])
 def test_a_photo_gives_its_best_labels(g, target):
+    if target.startswith("trt"):
+        pytest.importorskip("tensorrt_rtx")
     classifier(g)
     g.save()
     Path("labels.txt").write_text("\n".join(NAMES), "utf-8")
