@@ -12,8 +12,12 @@
 #define MIN_SHARED_WORK 20000
 /* Each part is taken in this many bites, to even out threads that run at different speeds. */
 #define BITES 8
+/* With this much work the last bites are smaller, so that no thread waits long for another's. */
+#define TAPERED_WORK 1000000
 /* About 100 us, which outlasts the gaps between a call's kernels. */
 #define SPINS 4000
+/* While a kernel runs, each spin counts this much less: the next kernel is near, and waking would take longer. */
+#define PATIENT_SPINS 8
 
 typedef struct {
   _Alignas(64) _Atomic i64 next;
@@ -28,7 +32,7 @@ typedef struct pool {
   task_range *run;
   const void *context;
   char *scratch;
-  i64 scratch_bytes, bite;
+  i64 scratch_bytes, bite, last_bite;
   int threads;
   _Atomic int stopping;
   _Alignas(64) _Atomic int working;
@@ -45,9 +49,11 @@ INLINE void relax(void);
 static void take_tasks(pool *pool, int self, const job *polled) {
   for (int i = 0; i < pool->threads; i++) {
     member *owner = &pool->members[(self + i) % pool->threads];
-    for (i64 begin; owner->next < owner->end && (begin = (owner->next += pool->bite) - pool->bite) < owner->end;) {
+    for (i64 left; (left = owner->end - owner->next) > 0;) {
+      const i64 bite = max(min(pool->bite, left / 4), pool->last_bite), begin = (owner->next += bite) - bite;
+      if (begin >= owner->end) break;
       if (polled && !may_go_on(polled)) owner->next = owner->end;
-      else pool->run(pool->context, begin, min(begin + pool->bite, owner->end), pool->scratch + self * pool->scratch_bytes);
+      else pool->run(pool->context, begin, min(begin + bite, owner->end), pool->scratch + self * pool->scratch_bytes);
     }
   }
 }
@@ -60,7 +66,7 @@ static void *work(void *argument) {
   member *self = argument;
   pool *pool = self->pool;
   u64 seen = 0;
-  for (int spins = SPINS; !pool->stopping;) {
+  for (int spins = SPINS * PATIENT_SPINS; !pool->stopping;) {
     const u64 round = pool->round;
     if (round != seen) {
       pool->working++;
@@ -68,7 +74,8 @@ static void *work(void *argument) {
       pool->working--;
       seen = round;
       spins = 0;
-    } else if (spins++ < SPINS) {
+    } else if (spins < SPINS * PATIENT_SPINS) {
+      spins += round % 2 ? 1 : PATIENT_SPINS;
       relax();
     } else {
       /* Looking again after saying so means that no alarm is missed. A spare one only costs another look. */
@@ -91,6 +98,7 @@ static void parallel_for(const job *job, task_range *run, const void *context, i
   pool->scratch = job->scratch;
   pool->scratch_bytes = job->scratch_bytes;
   pool->bite = min(ceil_div(count, pool->threads * BITES), tasks_between_polls(count, work));
+  pool->last_bite = work > TAPERED_WORK ? ceil_div(pool->bite, 4) : pool->bite;
   for (int i = 0; i < pool->threads; i++) {
     __c11_atomic_store(&pool->members[i].next, ceil_div(count * i, pool->threads), __ATOMIC_RELAXED);
     pool->members[i].end = ceil_div(count * (i + 1), pool->threads);

@@ -40,7 +40,14 @@ typedef struct {
   i64 by_rows, macrotiles, macrotile_rows, panels, chunk_taps, chunk_depth;
 } gemm;
 
-static i64 gemm_scratch(i64 taps, i64 room) { return MACROTILE_ROWS * ((TILE_COLUMNS + 2 + taps * room) * sizeof(f32) + taps * sizeof(f32 *)); }
+/* A thread gets its tasks a few at a time, and keeps the rows of a macrotile from one range of them to the next. */
+typedef struct {
+  i64 located, unused[7];
+  f32 sums[MACROTILE_ROWS * TILE_COLUMNS], units[2 * MACROTILE_ROWS]; /* twice as many keeps the copies aligned */
+  const word *rows[];                                                 /* and then any copies of them */
+} gemm_room;
+
+static i64 gemm_scratch(i64 taps, i64 room) { return sizeof(gemm_room) + MACROTILE_ROWS * taps * (room * sizeof(f32) + sizeof(f32 *)); }
 
 INLINE int is_padding(const gemm *p, const word *const *runs, int rows) {
   for (int row = 0; row < rows; row++)
@@ -127,22 +134,21 @@ static void multiply_whole_rows(const gemm *p, const word *const *rows, const f3
 
 static void gemm_tasks(const void *context, i64 begin, i64 end, void *scratch) {
   const gemm *p = context;
-  f32 *sums = scratch, *units = sums + MACROTILE_ROWS * TILE_COLUMNS;
-  const word **rows = (const word **)(units + 2 * MACROTILE_ROWS); /* which keeps the copies aligned */
+  gemm_room *own = scratch;
   /* Every other turn goes backwards, and so starts with the weights that are still in the cache. */
   const int backwards = p->is_repeated && p->turn % 2;
-  for (i64 step = begin, located = -1; step < end; step++) {
+  for (i64 step = begin; step < end; step++) {
     const i64 task = backwards ? begin + end - 1 - step : step;
     const i64 macrotile = task / p->panels, column = task % p->panels * TILE_COLUMNS;
     const i64 batch = macrotile / p->macrotiles, done = macrotile % p->macrotiles * p->macrotile_rows, row = p->job->first_pixel + done;
     const tile where = {0, 0, batch, row, min(p->macrotile_rows, p->rows - done), column, min(TILE_COLUMNS, p->columns - column)};
-    if (macrotile != located) {
-      located = macrotile;
-      p->locate(p->job, batch, row, where.rows, rows);
-      if (p->copy) p->copy(rows, where.rows, p->taps, p->length, p->zeros, (f32 *)(rows + MACROTILE_ROWS * p->taps), p->room, units);
+    if (macrotile != own->located) {
+      own->located = macrotile;
+      p->locate(p->job, batch, row, where.rows, own->rows);
+      if (p->copy) p->copy(own->rows, where.rows, p->taps, p->length, p->zeros, (f32 *)(own->rows + MACROTILE_ROWS * p->taps), p->room, own->units);
     }
     const word *weights = p->weights(p->job, batch) + column * p->taps * p->depth;
-    (p->by_rows ? multiply_whole_rows : multiply_macrotile)(p, rows, units, weights, sums, where);
+    (p->by_rows ? multiply_whole_rows : multiply_macrotile)(p, own->rows, own->units, weights, own->sums, where);
   }
 }
 
@@ -167,5 +173,6 @@ static __attribute__((noinline)) void run_gemm(gemm p) {
   p.chunk_taps = p.zeros ? 1 : max(1, min(p.taps, CHUNK_DEPTH / max(p.depth, 1)));
   p.chunk_depth = p.depth > CHUNK_DEPTH ? round_up(ceil_div(p.depth, ceil_div(p.depth, CHUNK_DEPTH)), 2) : p.depth;
   const i64 work = p.batches * max(p.rows, TILE_ROWS) * ceil_div(p.columns, LANES) * p.taps * p.depth;
+  for (int i = 0; i < threads; i++) ((gemm_room *)(p.job->scratch + i * p.job->scratch_bytes))->located = -1;
   parallel_for(p.job, gemm_tasks, &p, p.batches * p.macrotiles * p.panels, work);
 }
