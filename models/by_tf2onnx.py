@@ -19,7 +19,7 @@ def image_classifier(name: str) -> keras.Model:
     model = getattr(keras.applications, name)(weights=None)
     for layer in (each for each in model.layers if isinstance(each, keras.layers.BatchNormalization)):
         layer.momentum = 0
-    model(np.random.standard_normal((4, *model.input_shape[1:])), training=True)
+    model(np.random.standard_normal((4, *(size or 224 for size in model.input_shape[1:]))), training=True)
     return model
 
 

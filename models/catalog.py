@@ -68,14 +68,27 @@ RECIPES = {
     "bert-ner": Recipe("by_optimum", ("dslim/bert-base-NER", "token-classification")),
     "distilbert-squad-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="distilbert-squad"),
     "keras-xception": Recipe("by_tf2onnx", ("Xception",)),
+    "alexnet": Recipe("torch_models", ("torchscript", "alexnet"), "timm"),
+    "regnet-x": Recipe("torch_models", ("torchscript", "regnet_x_1_6gf"), "timm"),
+    "maxvit-t": Recipe("torch_models", ("torchscript", "maxvit_t"), "timm"),
+    "roberta": Recipe("by_optimum", ("FacebookAI/roberta-base", "text-classification")),
+    "whisper-base-encoder": Recipe("export", ("speech", "openai/whisper-base")),
+    "keras-mobilenet-v3": Recipe("by_tf2onnx", ("MobileNetV3Large",)),
+    "e5-small-4-bit": Recipe("by_onnxruntime", ("4-bit",), source="e5-small"),
     "e5-small": Recipe("by_optimum", ("intfloat/e5-small-v2", "token-classification")),
     "e5-small-optimized": Recipe("by_onnxruntime", ("optimize",), source="e5-small"),
     "distilbert-squad": Recipe(
         "by_optimum", ("distilbert/distilbert-base-cased-distilled-squad", "question-answering")
     ),
     "keras-resnet50-v2": Recipe("by_tf2onnx", ("ResNet50V2",)),
-    **{name: Recipe("tables", (name,)) for name in ("extra-trees", "linear-discriminant", "adaboost")},
-    **{name: Recipe("yolo", (name,)) for name in ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n")},
+    **{
+        name: Recipe("tables", (name,))
+        for name in ("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial")
+    },
+    **{
+        name: Recipe("yolo", (name,))
+        for name in ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n")
+    },
     "dinov2-small": Recipe("export", ("image", "facebook/dinov2-small")),
     "reranker": Recipe("by_optimum", ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification")),
     "reranker-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="reranker"),

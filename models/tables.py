@@ -17,17 +17,18 @@ from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     AdaBoostClassifier,
+    BaggingClassifier,
     ExtraTreesClassifier,
     GradientBoostingClassifier,
     IsolationForest,
     RandomForestClassifier,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
 from sklearn.svm import SVC
 from xgboost import XGBClassifier
 
@@ -89,6 +90,8 @@ MODELS = {
     "extra-trees": partial(of_numbers, ExtraTreesClassifier(random_state=0), 3, rows=1000),
     "linear-discriminant": partial(of_numbers, LinearDiscriminantAnalysis(), 5),
     "adaboost": partial(of_numbers, AdaBoostClassifier(random_state=0), 3),
+    "bagging": partial(of_numbers, BaggingClassifier(random_state=0), 3),
+    "polynomial": partial(of_numbers, make_pipeline(PCA(10), PolynomialFeatures(), Ridge()), 5),
     "one-hot": one_hot,
     "string-columns": string_columns,
     "tf-idf": tf_idf,

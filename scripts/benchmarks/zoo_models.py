@@ -99,6 +99,8 @@ ZOO: dict[str, dict[str, Call]] = {
         "densenet121": image(),
         "dinov2-small": image("pixel_values"),
         **dict.fromkeys(("squeezenet", "resnext50", "googlenet", "mobilenet-v3-small", "fcn-resnet50"), image()),
+        **dict.fromkeys(("alexnet", "regnet-x", "maxvit-t"), image()),
+        "whisper-base-encoder": floats("input_features", 1, 80, 3000),
         "lraspp-mobilenet": image(side=512),
     },
     "PyTorch, dynamo": dict.fromkeys(
@@ -106,7 +108,7 @@ ZOO: dict[str, dict[str, Call]] = {
         image(),
     ),
     "Ultralytics": dict.fromkeys(
-        ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n"), image("images", 640)
+        ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n"), image("images", 640)
     ),
     "Optimum": {
         "wav2vec2": floats("input_values", 1, 32000),
@@ -116,6 +118,7 @@ ZOO: dict[str, dict[str, Call]] = {
         "reranker": tokens(*_BERT),
         "e5-small": tokens(*_BERT),
         "distilbert-squad": tokens(*_BERT[:2], vocabulary=28000),
+        "roberta": tokens(*_BERT[:2]),
         "mpnet": tokens(*_BERT[:2]),
         "bert-ner": tokens(*_BERT, vocabulary=28000),
     },
@@ -125,10 +128,12 @@ ZOO: dict[str, dict[str, Call]] = {
             floats("input", 1, 224, 224, 3),
         ),
         "keras-xception": floats("input", 1, 299, 299, 3),
+        "keras-mobilenet-v3": floats("input", 1, 224, 224, 3),
         "keras-text": tokens("input", dtype=np.int32),
     },
     "ONNX Runtime's tools": {
         **dict.fromkeys(("minilm-float16", "minilm-4-bit", "minilm-optimized", "e5-small-optimized"), tokens(*_BERT)),
+        "e5-small-4-bit": tokens(*_BERT),
         "resnet18-static": image("pixel_values"),
         "reranker-dynamic": tokens(*_BERT),
         "distilbert-squad-dynamic": tokens(*_BERT[:2], vocabulary=28000),
@@ -142,7 +147,7 @@ ZOO: dict[str, dict[str, Call]] = {
         **dict.fromkeys(
             ("svc", "neighbours", "isolation-forest", "naive-bayes", "gradient-boosting", "pca-k-means"), _TABLE
         ),
-        **dict.fromkeys(("extra-trees", "linear-discriminant", "adaboost"), _TABLE),
+        **dict.fromkeys(("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial"), _TABLE),
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
