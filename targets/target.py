@@ -25,6 +25,9 @@ INT16_ERROR = 5e-3
 LOW_PRECISION_ERROR = 0.1
 FOUR_BIT_ERROR = 0.4
 
+# Given the setting "stand_in", a target whose variants cannot be checked here may add one of this name, which can.
+STAND_IN = "stand-in"
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -40,7 +43,7 @@ class Lowered:
     candidates: Sequence[dict[str, Any]] = ()
     advice: str = ""  # for a user whose artifact fails its check
     notes: Sequence[str] = ()
-    name: str | None = None  # of this variant
+    name: str | None = None  # of this variant. See STAND_IN
     # The same for further machines, after this one in merit. An entry that they share is stored once.
     variants: "Sequence[Lowered]" = ()
 
@@ -62,8 +65,6 @@ class Target:
     # Why the target could not run an operator once it is raised to the working opset, if there is a reason.
     objection: Callable[[str], str | None] = lambda op: None
     needs_ranges: bool = False  # every dynamic dimension must have a largest size
-    # If nothing that it builds with these settings runs here: those of a build that does, to be checked in its place.
-    stand_in: Callable[[Mapping[str, Any]], Mapping[str, Any] | None] = lambda settings: None
     # Why its artifacts could not run on this machine, and what would help.
     obstacle: Callable[[], str | None] = lambda: None
     tools: tuple[str, ...] = ()  # distributions whose versions go into the manifest

@@ -1,36 +1,59 @@
-"""Gives a self-check to the variants of a `cpu` artifact that cannot run where it is built."""
+"""For the variants of a `cpu` artifact that cannot run where it is built: their self-check, and their stand-in."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ilc.checking.probes import NoProbe, carrying, probing_graph, without_self_check
 from ilc.passes.ir.graph import Graph
 from ilc.passes.quantization.layers import is_quantized, rounds_activations
 from ilc.runtime.artifact import Archive
 from ilc.runtime.machine import shortfall, usable_cores
-from ilc.runtime.runners import LoadOptions, start_runner
-from ilc.runtime.self_check import self_check_fault
-from ilc.targets.target import FP32, HALF_PRECISION_ERROR, LOW_PRECISION_ERROR
+from ilc.runtime.runners import LoadOptions, Runner, start_runner
+from ilc.runtime.signature import Feeds
+from ilc.targets.target import FP32, HALF_PRECISION_ERROR, STAND_IN
+
+# Two right runtimes can differ by a tenth on a dynamically quantized transformer, and on some inputs agree by luck.
+_FLIPPED_CODES = 0.25
 
 
 def unable_to_run(archive: Archive) -> list[str]:
     return [x.variant.name for x in archive.each_variant() if x.variant.name and shortfall(x.requires)]
 
 
-def with_self_checks(archive: Archive, graph: Graph, local: Archive) -> Archive:
-    """`local` is a build of the graph that was checked here. A self-check that it fails would refuse right code."""
+def with_self_checks(archive: Archive, graph: Graph) -> Archive:
+    """The variants that run here show how far from the simulation another right one may be."""
+    options = LoadOptions(min(usable_cores(), 4))
+    here = [start_runner(each, options) for each in archive.each_variant() if not shortfall(each.requires)]
     try:
-        with probing_graph(graph, _floor(graph), {}) as prober:
+        # The roundings stay, since a quantizer may have made a Relu of one.
+        with probing_graph(graph, lambda same: same, _floor(graph), {}, [partial(_run, x) for x in here]) as prober:
             probe = prober(archive.signature, False)
-        for each in (each for each in local.each_variant() if not shortfall(each.requires)):
-            tried = carrying(each, probe, {each.variant.name})
-            if self_check_fault(tried, start_runner(tried, LoadOptions(min(usable_cores(), 4)))):
-                raise NoProbe("on generated inputs, the model is too sensitive to rounding")
+        if not any(y.limit or y.correlation for y in probe.expected.values()):
+            raise NoProbe("rounding could change all of its outputs")
     except NoProbe as reason:
         return without_self_check(archive, reason)
     return carrying(archive, probe, unable_to_run(archive))
 
 
+def _run(runner: Runner, feeds: Feeds) -> dict[str, Any]:
+    return runner.bind({name: x.shape for name, x in feeds.items()})(feeds)
+
+
+def without_stand_in(archive: Archive) -> Archive:
+    manifest = archive.manifest
+    programs = {
+        name: replace(program, variants=tuple(each for each in program.variants if each.name != STAND_IN))
+        for name, program in manifest.programs.items()
+    }
+    used = {entry for program in programs.values() for each in program.variants for entry in each.files.values()}
+    manifest = replace(manifest, programs=programs, entries={x: y for x, y in manifest.entries.items() if x in used})
+    return replace(archive, manifest=manifest, entries={name: archive.entries[name] for name in manifest.entries})
+
+
 def _floor(graph: Graph) -> float:
     """A probe measures the roundings that are Q/DQ in the main graph. These limits cover the rest."""
     if rounds_activations(graph):
-        return LOW_PRECISION_ERROR
+        return _FLIPPED_CODES
     is_coarse = graph.has_16_bit_weights or is_quantized(graph) or any(node.may_round for node in graph.nodes)
     return HALF_PRECISION_ERROR if is_coarse else FP32.max_error

@@ -4,7 +4,7 @@ They come from the finished graph, so they hold nothing of the user's data, and 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,7 @@ from ilc.passes.quantization.simulation import simulator
 from ilc.runtime import artifact, self_check
 from ilc.runtime.errors import UnsupportedError
 from ilc.runtime.manifest import MAIN
+from ilc.runtime.runners import Call
 from ilc.runtime.self_check import Expected, correlation_of, error_of, repeated, sampled
 from ilc.runtime.signature import Signature
 from ilc.targets.target import FP32, HALF_PRECISION_ERROR
@@ -51,7 +52,7 @@ class NoProbe(Exception):
 @dataclass(frozen=True)
 class Probe:
     feeds: Feeds
-    expected: dict[str, Expected]  # in float32, with no activation rounded
+    expected: dict[str, Expected]
 
     @property
     def limits(self) -> list[float]:
@@ -73,22 +74,23 @@ def probing(archive: artifact.Archive) -> Iterator[Prober]:
     """Of the graph that a GPU artifact stores."""
     with stored_source(archive) as source:
         floor = HALF_PRECISION_ERROR if has_rounding(source.model) else FP32.max_error
-        with probing_graph(
-            load_graph(source, trust_labels=True), floor, archive.manifest.options.get("values") or {}
-        ) as probe:
+        graph, values = load_graph(source, trust_labels=True), archive.manifest.options.get("values") or {}
+        with probing_graph(graph, unrounded, floor, values) as probe:
             yield probe
 
 
 @contextmanager
-def probing_graph(graph: Graph, floor: float, values: Mapping[str, Any]) -> Iterator[Prober]:
-    """`floor` is the least limit."""
+def probing_graph(
+    graph: Graph, ideal: Callable[[Graph], Graph], floor: float, values: Mapping[str, Any], right: Sequence[Call] = ()
+) -> Iterator[Prober]:
+    """`ideal` gives the graph whose answer is expected. The limits are at least `floor`, and let `right` pass."""
     inner = (each for node in graph.nodes for body in node.subgraphs for each in graphs_in(body))
     if any(map(is_random, graph.nodes)) or any(node.op_type in RANDOM for each in inner for node in each.node):
         raise NoProbe("the model draws random numbers")
     with simulator() as simulation:
         try:
             moved, factor = dithered(graph)
-            exact, rounded = simulation.open(unrounded(graph)), simulation.open(moved)
+            exact, rounded = simulation.open(ideal(graph)), simulation.open(moved)
         except UnsupportedError as error:
             raise NoProbe("ONNX Runtime cannot run its graph on the CPU") from error
         jumps = find_discontinuities(graph)
@@ -101,6 +103,7 @@ def probing_graph(graph: Graph, floor: float, values: Mapping[str, Any]) -> Iter
         def measure(feeds: Feeds) -> Probe:
             # The jitter shows where terms cancel, so that even float32 depends on the order of adding.
             runs = [rounded({**samples.jittered(feeds, n), factor: x[...]}) for n, x in enumerate(_DITHERS)]
+            runs += [run(feeds) for run in right]
             outputs = {name: y for name, y in exact(feeds).items() if isinstance(y, np.ndarray) and y.dtype != object}
             found = {name: _expect(y, [run[name] for run in runs], floor, smooth[name]) for name, y in outputs.items()}
             return Probe(feeds, {name: each for name, each in found.items() if each})

@@ -101,7 +101,11 @@ def running(archive: Archive) -> Iterator[tuple[Call | None, str | None]]:
 
 def _for_each_variant(check: Callable[..., Verification], *archives: Archive) -> Verification:
     """The worst, of those that run here. The archives are builds for the same machines, and go side by side."""
-    sides = list(zip(*(each.each_variant() for each in archives), strict=False))
+    first, *others = ({x.variant.name: x for x in each.each_variant()} for each in archives)
+    sides = [
+        (x, *(other.get(name, whole) for other, whole in zip(others, archives[1:], strict=True)))
+        for name, x in first.items()
+    ]
     ran = [each for each in sides if each[0].variant.name and not shortfall(each[0].requires)]
     if not ran:
         return check(*archives)

@@ -47,8 +47,10 @@ def export(path: Path, folder: Path, platform: str | None, cpu: str | None, pref
 
 
 def _chosen(archive: artifact.Archive, platform: str | None, cpu: str | None) -> artifact.Archive:
+    from ilc.targets.cpu.fleet import canonical
+
     by_name = {each.variant.name: each for each in archive.each_variant()}
-    wanted = {*filter(None, (platform, cpu))}
+    wanted = set(map(canonical, filter(None, (platform, cpu))))
     if not (fitting := [each.variant for name, each in by_name.items() if wanted <= {*(name or "").split()}]):
         held = (
             f"It has {', '.join(map(str, by_name))}" if any(by_name) else "It has one variant, so leave the flags out"

@@ -78,12 +78,14 @@ def verification_rows(verification: dict[str, Any]) -> list[Row]:
     if verification["status"] == "not verified":
         rows: list[Row] = [("error", f"not verified: {verification['reason']}")]
         if (stand_in := verification.get("stand_in")) and stand_in["outputs"]:
-            rows.append(("stand-in", f"the same graph was built for {stand_in['variants'][0]}, and checked:"))
+            rows.append(("stand-in", "the same graph was built for this machine, and checked:"))
             rows += [("", line) for _, line in verification_rows(stand_in)]
         return rows
     checks = (f"{name}: {_check_text(check)}" for name, check in verification["outputs"].items())
     samples = _counted(len(verification["shapes"]), f"{verification['inputs']} sample")
     rows = [*labelled("error", checks), ("", f"{verification['status']} on {samples}")]
+    if "same_source" in verification and (ran := verification.get("variants")):  # a build's summary lists them all
+        rows.append(("", f"that is the code for {', '.join(ran)}; any other variant cannot run here"))
     if branches := verification.get("branches"):
         rows.append(("", "they take {reached} of the {total} branches of its Ifs".format(**branches)))
     if verification.get("shared_draws"):
@@ -129,7 +131,7 @@ def _variant_rows(manifest: Json) -> list[Row]:
     ran, variants = manifest["verification"].get("variants", ()), manifest["programs"]["main"]["variants"]
 
     def line(variant: Json) -> str:
-        unchecked = "has not run, and checks itself as it loads" if variant["has_self_check"] else "not checked"
+        unchecked = "has not run, and checks itself as it loads" if variant["has_self_check"] else "has not run"
         return f"{variant['name']}: {'checked against the source' if variant['name'] in ran else unchecked}"
 
     return labelled("variants", map(line, variants)) if variants[1:] else []

@@ -41,7 +41,7 @@ def lower(job: Job, graph: Graph, feeds: Feeds | None) -> tuple[Archive, Lowered
     def lower_with(changes: Mapping[str, Any]) -> tuple[Archive, Lowered]:
         own, settings = copy_graph(graph)[0], {**job.settings, **changes}
         with step(f"lowering for {job.target.name}", job.progress):
-            lowered = job.target.lower(own, settings)
+            lowered = job.target.lower(own, settings | {"stand_in": job.options.verify or job.options.self_check})
         if job.options.dump:
             dump(job.options.dump, {name: text.encode() for name, text in lowered.listings.items()})
         options, source = settings | job.options.recorded(), job.front_end.source
@@ -64,7 +64,9 @@ def twins_of(job: Job, source: Source) -> Twins | None:
     @contextmanager
     def build(twin: Source) -> Iterator[Call]:
         graph = prepare(replace(job.front_end, source=twin), target, job.settings, options, lambda _: None).graph
-        with running(make_archive(job.path, twin, graph, target, target.lower(graph, job.settings))) as (run, _):
+        with running(
+            make_archive(job.path, twin, graph, target, target.lower(graph, {**job.settings, "stand_in": True}))
+        ) as (run, _):
             assert run, "the artifact itself ran"
             yield run
 

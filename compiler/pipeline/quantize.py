@@ -109,7 +109,7 @@ def quantize(request: Request, attempt: Attempt[Built]) -> tuple[Built, dict[str
             outcome = replace(outcome, built=further.built)
 
     built, share = outcome.built
-    int16 = flattened(built.archive.manifest)["details"].get("int16", {"nodes": [], "share": 0.0})
+    int16 = flattened(built.archive.each_variant()[0].manifest)["details"].get("int16", {"nodes": [], "share": 0.0})
     rounded, share = set(int16["nodes"]), int16["share"] if rules.type == "int16" else share
     reasons = (
         dict(plan.left_float)

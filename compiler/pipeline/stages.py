@@ -1,6 +1,5 @@
 """The stages of one build, from the graph that the passes left to the artifact. `build` lists them."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,7 +9,7 @@ from typing import Any
 from ilc.checking.baseline import Baseline, take_baseline
 from ilc.checking.gpu_checks import check_on_this_gpu
 from ilc.checking.oracles import Refusal
-from ilc.checking.other_machines import unable_to_run, with_self_checks
+from ilc.checking.other_machines import unable_to_run, with_self_checks, without_stand_in
 from ilc.checking.probes import with_self_check
 from ilc.checking.stretches import expose_selections, first_wrong_node, without_outputs
 from ilc.checking.verify import Verification, rounding_limit, verify_archive, verify_beside_twin, verify_postprocessing
@@ -33,7 +32,7 @@ from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import Error, MismatchError, OptionError, UnverifiedError
 from ilc.runtime.machine import shortfall
 from ilc.runtime.signature import Feeds
-from ilc.targets.target import Lowered
+from ilc.targets.target import STAND_IN, Lowered
 
 _CHECKED_SAMPLES = 8
 _LARGE_ERROR = "WARNING: the error is large. Give real inputs with --calib, or set --max-error"
@@ -46,7 +45,7 @@ def build(job: Job) -> Archive:
             job.target.screen(plan.graph, job.settings, plan.job.options.calibration is not None)
     # Each of these runs the source model, lowers the graph and checks the result. The first may do so several times.
     built = _quantize(plan, plan.rules) if plan.rules else _keep_precision(plan)
-    finishing = (_drop_cuts, _add_postprocessing, _restore_random_draws, _build_for_other_machines)
+    finishing = (_drop_cuts, _add_postprocessing, _restore_random_draws, _finish_for_other_machines)
     for stage in (_refuse_if_wrong, *finishing, _record, _finish_for_gpu):
         built = stage(plan, built)
     return built.archive
@@ -54,8 +53,7 @@ def build(job: Job) -> Archive:
 
 @dataclass(frozen=True)
 class _Plan:
-    job: Job  # with the samples that its front end chose, and the settings of a stand-in if one is checked
-    settings: Mapping[str, Any]  # as they were asked for
+    job: Job  # with the samples that its front end chose
     graph: Graph
     source: Source  # as the check runs it
     rules: Rules | None
@@ -95,10 +93,8 @@ def _plan(job: Job) -> _Plan:
     source = in_source(source, graph)
     cuts = expose_selections(graph, source) if rules and options.verify else []
     notes = job.prepared.notes + notes
-    checked = (options.verify and job.target.stand_in(job.settings)) or job.settings
     return _Plan(
-        replace(job, options=options, settings=checked),
-        job.settings,
+        replace(job, options=options),
         graph,
         source,
         rules,
@@ -234,15 +230,15 @@ def _restore_random_draws(plan: _Plan, built: _Built) -> _Built:
     return replace(built, archive=plan.lower(built.graph)[0]) if built.verification.shares_draws else built
 
 
-def _build_for_other_machines(plan: _Plan, built: _Built) -> _Built:
-    job, archive, verification = plan.job, built.archive, built.verification
-    if job.settings is not plan.settings:
-        archive, _ = lower(replace(job, settings=plan.settings), built.graph, None)
+def _finish_for_other_machines(plan: _Plan, built: _Built) -> _Built:
+    archive, verification = built.archive, built.verification
+    if plan.job.options.self_check and unable_to_run(archive):
+        with step("making the self-check", plan.job.progress):
+            archive = with_self_checks(archive, built.graph)
+    archive = without_stand_in(archive)
+    if verification.variants == [STAND_IN]:
         verification = Verification(f"the artifact needs {shortfall(archive.requires)}", stand_in=verification)
         _require_verified(plan, verification)
-    if job.options.self_check and unable_to_run(archive):
-        with step("making the self-check", job.progress):
-            archive = with_self_checks(archive, built.graph, built.archive)
     return replace(built, archive=archive, verification=verification)
 
 

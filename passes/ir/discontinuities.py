@@ -17,6 +17,7 @@ _CHOICES = (
 )
 # These turn a last bit of their argument into a much larger error.
 _AMPLIFIERS = ("Cos", "DynamicQuantizeLinear", "Exp", "QuantizeLinear", "Sin")
+_TAKING_ZERO_POINTS = ("ConvInteger", "DequantizeLinear", "MatMulInteger", "QuantizeLinear")
 # Floats that these make from whole numbers and constants alone are the same everywhere, as an attention mask is.
 _EXACT = (*RESHAPES, "Add", "Cast", "Concat", "Expand", "Mul", "Range", "Slice", "Sub", "Tile", "Transpose", "Where")
 
@@ -74,7 +75,29 @@ def _before_casts(x: Tensor) -> Tensor:
     return _before_casts(node.inputs[0]) if (node := made_by(x, "Cast")) else x
 
 
+def _is_zero_point(x: Tensor) -> bool:
+    """Or becomes one, and nothing else. It moves a grid, and so a result by no more than any rounding does."""
+    return bool(x.users) and all(
+        _is_zero_point(user.outputs[0])
+        if user.kind in (*RESHAPES, "Cast", "Clip")
+        else user.kind in _TAKING_ZERO_POINTS and x not in user.inputs[:2]
+        for user in x.users
+    )
+
+
+def _guards_a_scale(test: Tensor) -> bool:
+    """As the body of DynamicQuantizeLinear does against a range of 0."""
+    chosen = [user.outputs[0] for user in test.users if user.kind == "Where"]
+    scales = [*chosen, *(user.outputs[0] for x in chosen for user in x.users if user.kind == "Div")]
+    is_scale = any(user.kind == "QuantizeLinear" and user.inputs[1] is x for x in scales for user in x.users)
+    return is_scale and len(test.users) == 1
+
+
 def _chooses(node: Node) -> bool:
+    if node.kind == "Equal" and _guards_a_scale(node.outputs[0]):
+        return False
+    if node.kind in ("Cast", "Round") and _is_zero_point(node.outputs[0]):
+        return False
     if node.kind == "Cast":
         return not _is_float(node.outputs[0])
     if node.kind in _COMPARISONS:  # Where(x > y, x, ...) is how exporters spell a maximum or an activation

@@ -17,7 +17,9 @@ _STALE_SECONDS = 3600
 def load_library(image: Bytes) -> tuple[ctypes.CDLL, Callable[[], None]]:
     """The library, and what unloads it. Equal paths count as one library, so a path stays taken until then."""
     with ExitStack() as undo:
-        code = ctypes.CDLL(_as_file(image, undo))
+        code = ctypes.CDLL(path := _as_file(image, undo))
+        if sys.platform == "darwin":
+            _remove(path)
         undo.callback(_unload, ctypes.c_void_p(code._handle))  # ctypes documents that name
         return code, undo.pop_all().close
 

@@ -21,6 +21,7 @@ class Isa:
     # The multiply-adds that take as long as fetching one weight from memory: 20 GB/s beside 50 G a second.
     weight_cost: int = 10
     shallow_depth: int = 200  # in words: see `Gemm.is_shallow`. It gives MobileNetV2 9% in fp32 and 20% in int8
+    emulates_int16: bool = False  # with the dot "shifts", for a stand-in
 
     @property
     def unrolled_steps(self) -> int:
@@ -33,8 +34,7 @@ class Isa:
 
     @property
     def multiplies_int16(self) -> bool:
-        """Whether c/dot.h has `dot_int16` for it."""
-        return self.dot in ("vnni", "pairs", "int16")
+        return self.emulates_int16 or self.dot in ("vnni", "pairs", "int16")
 
 
 def runs_here(isa: Isa) -> bool:

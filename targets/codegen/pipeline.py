@@ -40,6 +40,7 @@ from ilc.targets.codegen.optimize.fusion import fuse
 from ilc.targets.codegen.optimize.memory import Layout, lay_out
 from ilc.targets.codegen.optimize.requantization import fold_scales
 from ilc.targets.codegen.optimize.sinking import sink_into_branches
+from ilc.targets.codegen.optimize.weights import bytes_of
 from ilc.targets.codegen.routines.depth_first import tile_depth_first
 
 _LEGALIZATIONS = (
@@ -107,12 +108,10 @@ def int8_rules(*isas: Isa) -> Rules:
 
 
 def int16_rules(*isas: Isa) -> Rules:
-    reason = None if any(isa.multiplies_int16 for isa in isas) else no_gain_from_int16(isas[0])
+    reason = (
+        None if any(isa.multiplies_int16 for isa in isas) else f"{isas[0].name} multiplies int16 no faster than float32"
+    )
     return Rules("int16", run_time_scales=True, objection=lambda node, share: reason)
-
-
-def no_gain_from_int16(isa: Isa) -> str:
-    return f"{isa.name} multiplies int16 no faster than float32"
 
 
 @dataclass(frozen=True)
@@ -120,6 +119,7 @@ class Generated:
     isa: Isa
     source: str
     weights: Bytes  # of all the variants
+    reach: int  # how many of those bytes this variant and the ones before it need
     details: dict[str, Any]  # for the manifest
     passed_over: tuple[str, ...]  # as in `Program`
     advice: str
@@ -177,4 +177,5 @@ def _emit(
     optional: dict[str, Any] = {"text_inputs": graph.text_inputs, "int16": _describe_int16(program.layers)}
     optional |= {"unknowns": unknowns, "padding": skipped}
     details |= {key: value for key, value in optional.items() if value}
-    return Generated(isa, source, layout.weights.file, details, program.passed_over, " ".join(program.caveats))
+    reach = max((start + sizes.evaluate_at(bytes_of(x), {}) for x, start in layout.weights.offsets.items()), default=0)
+    return Generated(isa, source, layout.weights.file, reach, details, program.passed_over, " ".join(program.caveats))

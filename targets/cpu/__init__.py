@@ -1,11 +1,12 @@
 """`cpu`: generated machine code in a shared library, with its packed weights."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Graph
 from ilc.passes.pipeline import TIED_EMBEDDINGS
 from ilc.runtime.artifact import Bytes, as_entry, checksum
@@ -19,14 +20,22 @@ from ilc.targets.codegen.pipeline import (
     generate,
     int8_rules,
     int16_rules,
-    no_gain_from_int16,
     screen,
 )
 from ilc.targets.codegen.toolchain import compile_c, side_by_side
 from ilc.targets.cpu.export import HEADER, header_text, with_install_name
-from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in
-from ilc.targets.cpu.hosts import SOURCES, Host
-from ilc.targets.target import FOUR_BIT_ERROR, FP32, INT16_ERROR, LOW_PRECISION_ERROR, Lowered, Precision, Target
+from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in_for
+from ilc.targets.cpu.hosts import SOURCES
+from ilc.targets.target import (
+    FOUR_BIT_ERROR,
+    FP32,
+    INT16_ERROR,
+    LOW_PRECISION_ERROR,
+    STAND_IN,
+    Lowered,
+    Precision,
+    Target,
+)
 
 
 def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,9 +46,8 @@ def _isas(settings: Mapping[str, Any]) -> list[Isa]:
     return [each.isa for each in machines_of(settings)]
 
 
-def _generate(graph: Graph, settings: Mapping[str, Any]) -> dict[Machine, Generated]:
+def _generate(graph: Graph, machines: Sequence[Machine], settings: Mapping[str, Any]) -> dict[Machine, Generated]:
     """Platforms share the program for an instruction set."""
-    machines = machines_of(settings)
     timed = next((each.isa for each in machines if each.runs_here), None)
     requests: dict[Isa, tuple[Isa, Choices]] = {}
     for each in machines:
@@ -52,41 +60,44 @@ def _generate(graph: Graph, settings: Mapping[str, Any]) -> dict[Machine, Genera
     return dict(by_name.values())
 
 
-def _variant(
-    shared: Mapping[str, Bytes], weights_sum: str, host: Host, generated: Generated, group: int | None
-) -> Lowered:
-    isa = generated.isa
-    tag = hashlib.sha256((generated.source + weights_sum).encode()).hexdigest()[:16]
+def _variant(each: Machine, generated: Generated, shared: Mapping[str, Bytes], group: int | None) -> Lowered:
+    host, isa = each.host, generated.isa
+    tag = hashlib.sha256((generated.source + checksum(generated.weights)).encode()).hexdigest()[:16]
     source = f'{generated.source}#define ISA_NAME "{isa.name}"\n#define TAG {tag}\n'
     library = compile_c(source, SOURCES / host.source, host.triple, isa, host.flags, host.library, group)
     library = with_install_name(library, host.library) if host.os == "darwin" else library
-    details = generated.details | {"symbol_tag": tag}
-    return Lowered(
-        {host.library: as_entry(library), **shared}, host.requirements(isa), details, name=Machine(host, isa).name
-    )
+    entries = {host.library: as_entry(library), native.WEIGHTS: generated.weights, **shared}
+    return Lowered(entries, host.requirements(isa), generated.details | {"symbol_tag": tag}, name=each.name)
 
 
 def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
-    programs = _generate(graph, settings)
+    may_round, machines = any(node.may_round for node in graph.nodes), machines_of(settings)
+    stand_in = stand_in_for(machines, may_round) if settings.get("stand_in") and not settings["tune"] else None
+    # By itself, so that it leaves no trace in the others' weights.
+    extra = [*_generate(copy_graph(graph)[0], [stand_in], settings).items()] if stand_in else []
+    programs = _generate(graph, machines, settings)
     best = next(iter(programs.values()))
-    shared = {
-        native.WEIGHTS: best.weights,
-        HEADER: as_entry(header_text(graph, len(best.weights)).encode()),
-        **default_entries([x.name for x in graph.inputs], graph.defaults),
-    }
-    build = partial(_variant, shared, checksum(best.weights))
-    first, *others = side_by_side(partial(build, each.host, generated) for each, generated in programs.items())
+    shared = default_entries([x.name for x in graph.inputs], graph.defaults)
+    shared = {HEADER: as_entry(header_text(graph, len(best.weights)).encode()), **shared}
+    built = side_by_side(partial(_variant, *each, shared) for each in (*programs.items(), *extra))
     local = next((generated for each, generated in programs.items() if each.runs_here), best)
-    unrounded = [each for each in programs if "int16" in best.details and not each.isa.multiplies_int16]
     return replace(
-        first,
-        variants=others,
+        built[0],
+        variants=[*built[1 : len(programs)], *(replace(each, name=STAND_IN) for each in built[len(programs) :])],
         listings={"program.c": local.source},
         settled={"cpu": best.isa.name},
         candidates=tuning_candidates(local.isa, local.passed_over),
         advice=local.advice,
-        notes=[f"on {x.host.name}, int16 layers are in float32: {no_gain_from_int16(x.isa)}" for x in unrounded],
+        notes=list(_notes(programs)),
     )
+
+
+def _notes(programs: Mapping[Machine, Generated]) -> Iterator[str]:
+    best, unrounded = next(iter(programs.values())), [x.name for x in programs if not x.isa.multiplies_int16]
+    if "int16" in best.details and unrounded:
+        yield f"int16 is no faster on {', '.join(unrounded)}, so there those layers are in float32"
+    if (added := len(best.weights) - best.reach) > max(best.reach / 20, 100_000):
+        yield f"the variants after the first add {added / 1e6:.1f} MB of weights that they cannot share"
 
 
 CPU = Target(
@@ -99,7 +110,6 @@ CPU = Target(
     screen=lambda graph, settings, is_thorough: screen(graph, _isas(settings)[0], is_thorough),
     lower=_lower,
     settings=_settings,
-    stand_in=stand_in,
     tools=("ziglang",),
 )
 

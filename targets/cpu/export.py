@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ilc.passes.ir.graph import Graph, Tensor
 from ilc.passes.ir.sizes import depends_on_data
+from ilc.runtime import self_check
 from ilc.runtime.artifact import Bytes, as_entry
 from ilc.runtime.errors import OptionError
 from ilc.runtime.runners.native import LIBRARIES
@@ -94,10 +95,12 @@ def with_install_name(library: bytes, name: str) -> bytes:
 
 def for_c(files: Mapping[str, Bytes], tag: str | None, prefix: str | None) -> dict[str, Bytes]:
     """With a prefix, no name of a file, a function, a type or a macro is that of another model's."""
-    found, suffix = dict(files), f"_{tag}" * bool(prefix)
+    found, suffix = {name: data for name, data in files.items() if name != self_check.ENTRY}, f"_{tag}" * bool(prefix)
     if prefix is not None:
-        if not re.fullmatch(r"[A-Za-z]\w{0,39}", prefix, re.ASCII):
-            raise OptionError(f"--prefix takes a letter and then up to 39 letters, digits or _, not {prefix!r}")
+        if not re.fullmatch("[a-z][a-z0-9_]{0,39}", prefix):
+            raise OptionError(
+                f"--prefix takes a letter and then up to 39 letters, digits or _, in lower case, not {prefix!r}"
+            )
         if not tag:
             raise OptionError("--prefix needs an artifact of a cpu target from this release; compile the model again")
         found[HEADER] = as_entry(_prefixed_header(files[HEADER].tobytes().decode(), tag, prefix).encode())

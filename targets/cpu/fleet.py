@@ -1,12 +1,12 @@
 """The machines that an artifact is for, from --platform and --cpu. It has a variant for each."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ilc.runtime import machine
 from ilc.runtime.errors import OptionError, UnsupportedError
-from ilc.targets.codegen.isa import ISAS, Isa, best_here
+from ilc.targets.codegen.isa import ISAS, Isa, best_here, runs_here
 from ilc.targets.cpu.hosts import HOSTS, Host, this_host
 
 _OTHER_NAMES = {"aarch64": "neon", "arm64": "neon", "linux-arm64": "linux-aarch64", "macos-aarch64": "macos-arm64"}
@@ -34,7 +34,10 @@ def read_fleet(given: Mapping[str, Any]) -> dict[str, Any]:
     platforms = _names(given.get("platform"), HOSTS, "platform") or _usual_platforms([ISAS[name] for name in isas])
     for name in (name for name in isas if not any(HOSTS[each].takes(ISAS[name]) for each in platforms)):
         fitting = ", ".join(each.name for each in HOSTS.values() if each.takes(ISAS[name]))
-        raise OptionError(f"--cpu {name} fits none of {', '.join(platforms)}; add a --platform of {fitting}")
+        raise OptionError(
+            f"the instruction set {name} fits none of {', '.join(platforms)}. Add a --platform of {fitting}, or give a "
+            "--cpu that fits, which also overrides any in [tool.ilc]."
+        )
     settings = {"cpus": isas, "platform": platforms}
     return {"cpu": machines_of(settings)[0].isa.name, **settings}
 
@@ -42,7 +45,7 @@ def read_fleet(given: Mapping[str, Any]) -> dict[str, Any]:
 def _names(given: Any, known: Collection[str], kind: str) -> list[str]:
     """In the table's order, so that the order of the flags changes nothing."""
     names = given if isinstance(given, list | tuple) else [given] * bool(given)
-    names = [_OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else name for name in names]
+    names = [canonical(name) if isinstance(name, str) else name for name in names]
     for name in (name for name in names if not isinstance(name, str) or name not in known):
         raise OptionError(f"there is no {kind} {name!r}; choose from {', '.join(known)}, each with a flag of its own")
     return [name for name in known if name in names]
@@ -75,7 +78,15 @@ def _usual_isas(host: Host) -> set[str]:
     return {(best_here() if is_like_this else next(filter(host.takes, ISAS.values()))).name, host.baseline}
 
 
-def stand_in(settings: Mapping[str, Any]) -> dict[str, Any] | None:
-    if settings["tune"] or any(each.runs_here for each in machines_of(settings)) or not (host := this_host()):
+def stand_in_for(machines: Sequence[Machine], may_round: bool) -> Machine | None:
+    """What can be checked here in place of them, unless one of them can. It must round as the coarsest does."""
+    rounds = may_round and any(each.isa.multiplies_int16 for each in machines)
+    if any(each.runs_here and each.isa.multiplies_int16 >= rounds for each in machines) or not (host := this_host()):
         return None
-    return {**settings, "cpus": [best_here().name], "platform": [host.name]}
+    if (isa := best_here()).multiplies_int16 < rounds:
+        isa = replace(next(x for x in ISAS.values() if x.dot == "shifts" and runs_here(x)), emulates_int16=True)
+    return Machine(host, isa)
+
+
+def canonical(name: str) -> str:
+    return _OTHER_NAMES.get(name.lower(), name.lower())

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Graph, Node
+from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 from ilc.passes.legalize import function_bodies, older_opset
 from ilc.passes.onnx_io.save import name_uniquely
 from ilc.passes.pipeline import ATTENTION, PACKED_HEADS, PASSES, SILU, Pass
@@ -39,12 +41,23 @@ def _is_too_new(node: Node) -> bool:
     return node.kind in ("Attention", "RMSNormalization", "RotaryEmbedding", "Swish")
 
 
+def _lower_case(patch: Patch, node: Node) -> Replacement:
+    """The parser takes no other labels. They keep their order, which without an arrow is that of the result's axes."""
+    equation = node.attrs["equation"] if node.kind == "Einsum" else ""
+    labels = sorted(set(filter(str.isalpha, equation)))
+    if equation == equation.lower() or len(labels) > len(ascii_lowercase):
+        return None
+    renamed = equation.translate(str.maketrans("".join(labels), ascii_lowercase[: len(labels)]))
+    return patch.add("Einsum", *node.inputs, equation=renamed)
+
+
 _PASSES = (
     Pass("quantized-operators", imported.run),
     Pass("signed-quantization", adapt_quantization),
     Pass("function-bodies", partial(function_bodies.run, is_lacking=_is_too_new)),
     *(each for each in PASSES if each not in (ATTENTION, SILU)),
     PACKED_HEADS,
+    Pass("einsum-labels", lambda graph: rewrite(graph, _lower_case)),
 )
 
 

@@ -102,6 +102,12 @@ def test_attention_of_a_fixed_length_is_fp8_unless_kept(g):
     assert kernel_types(ilc.compile(g.model(), "trt-fp8", keep_float=keys).manifest, "product").count("fp8") == 7
 
 
+def test_an_einsum_with_capital_labels(g):
+    a, b = g.given(g.rand(2, 3, 4)), g.given(g.rand(2, 5, 4))
+    g.output(g.Einsum(a, b, equation="B I D, B J D -> B I J"), g.Einsum(a, b, equation="baD,bZD"))
+    assert ilc.compile(g.model(), "trt").manifest["verification"]["status"] == "simulated"
+
+
 def test_the_headline_command(g):
     perceptron(g).save()
     summary = ilc_("compile", "model.onnx", "--target", "trt-fp8")

@@ -18,6 +18,7 @@ from ilc.targets.cpu.hosts import INSTALL_NAME
 from tests.building import RUNNABLE_ISAS, Graph, assert_same, f32, ilc_, reference
 from tests.decoders import Form, build, compile_decoder, loop
 from tests.targets.sanitizer import PROGRAM
+from tests.targets.test_routine_contract import new_graph, quantized_weights
 
 on_x86_linux = pytest.mark.skipif(sys.platform != "linux" or "avx2" not in RUNNABLE_ISAS, reason="needs Linux and AVX2")
 FOREIGN = "linux-aarch64" if "avx2" in RUNNABLE_ISAS else "linux-x86_64"
@@ -65,7 +66,7 @@ def test_the_machines_that_flags_and_the_builder_give(monkeypatch, builder, give
         ({"cpu": "avx2,neon"}, "each with a flag of its own"),
         ({"platform": "macos"}, "choose from linux-x86_64"),
         ({"cpu": [3]}, "no instruction set 3"),
-        ({"cpu": "neon", "platform": "windows-x86_64"}, "add a --platform of linux-aarch64, macos-arm64"),
+        ({"cpu": "neon", "platform": "windows-x86_64"}, "Add a --platform of linux-aarch64, macos-arm64"),
     ],
 )
 def test_flags_that_name_no_machine(g, given, message):
@@ -148,6 +149,64 @@ def test_a_build_for_other_machines_keeps_its_budget_through_a_stand_in(g):
     assert "stand-in" in ilc_("inspect", built.path)
     with pytest.raises(ilc.UnverifiedError, match="the artifact needs the"):
         ilc.compile(g.model(), platform=FOREIGN, require_verified=True)
+
+
+def rounded_at_run_time(g):
+    quants, scale, zero = g.DynamicQuantizeLinear(g.given(g.rand(3, 64)), out=["q", "s", "z"])
+    sums = g.MatMulInteger(quants, g.rng.integers(-60, 60, (64, 75), np.int8), zero)
+    g.output(g.Mul(g.Cast(sums, to=1), scale, out="y"))
+    return g.model()
+
+
+def with_a_relu_in_its_rounding(g):
+    form = f32(0.02), np.uint8(0)
+    g.output(g.DequantizeLinear(g.QuantizeLinear(g.Sub(g.given(g.rand(9, 64)), f32(1)), *form), *form, out="y"))
+    return g.model()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("make", "target"), [(dense, "cpu-int8"), (rounded_at_run_time, "cpu"), (with_a_relu_in_its_rounding, "cpu")]
+)
+def test_the_self_check_of_a_quantized_model_compares_values(g, make, target):
+    built = ilc.compile(make(g), target, platform=FOREIGN, verify=False)
+    assert built.manifest["self_check"]["outputs"]["y"]["limit"] < 0.5
+
+
+@pytest.mark.full
+def test_a_self_check_that_could_see_nothing_is_left_out(g):
+    g.output(g.ArgMax(g.given(g.rand(3, 5))))
+    manifest = ilc.compile(g.model(), platform=FOREIGN).manifest
+    assert manifest["self_check"] is None and "no self-check" in manifest["notes"][-1]
+
+
+@on_x86_linux
+@pytest.mark.full
+def test_int16_keeps_its_budget_where_the_builder_has_none(g, monkeypatch):
+    x = g.input("x", g.rand(64, 256))
+    g.output(g.Sin(g.MatMul(x, g.rand(256, 256, scale=10))), g.MatMul(g.Neg(x), g.rand(256, 256)))
+    with monkeypatch.context() as old_builder:
+        pretend(old_builder, "portable")
+        built = ilc.compile(g.model(), "cpu-int16")
+    assert built.manifest["verification"]["variants"] == ["linux-x86_64 portable", "stand-in"]
+    assert [each["name"] for each in variants_of(built)] == ["linux-x86_64 avx2", "linux-x86_64 portable"]
+    assert built.manifest["quantization"]["share"] == 0.5
+    for name, y in ilc.load(built.path).run(g.feeds).items():
+        assert np.linalg.norm(y - reference(g.model(), g.feeds)[name]) < 0.005 * np.linalg.norm(y)
+
+
+@pytest.mark.full
+def test_weights_in_blocks_with_zero_points_are_stored_once(monkeypatch):
+    monkeypatch.setattr(cpu, "compile_c", lambda *_: b"code")
+    model, options = quantized_weights(new_graph(), {}), {"verify": False, "self_check": False}
+    alone, together = (
+        ilc.compile(model, platform=platforms, cpu=isas, **options).manifest["entries"]["weights.bin"]
+        for platforms, isas in (
+            ("linux-x86_64", "avx512-vnni"),
+            (["linux-x86_64", "linux-aarch64"], ["avx512-vnni", "neon-dot"]),
+        )
+    )
+    assert alone == together
 
 
 @on_x86_linux

@@ -71,6 +71,7 @@ INLINE i32v dot_any(i32v sum, i32v x, i32v w) {
   return sum;
 }
 #define dot dot_any
+#define dot_int16(sum, x, w) (__builtin_trap(), sum)
 
 #elif DOT_BY_INT16
 
@@ -93,8 +94,7 @@ INLINE i32v dot_any(i32v sum, i32v x, i32v w) {
 }
 #define dot dot_any
 
-#endif
+/* This is slower than float32. It lets a stand-in give the answers of a machine that has the instruction. */
+INLINE i32v dot_int16(i32v sum, i32v x, i32v w) { return sum + (x << 16 >> 16) * (w << 16 >> 16) + (x >> 16) * (w >> 16); }
 
-#if DOT_BY_SIGNED || DOT_BY_SHIFTS
-#define dot_int16(sum, x, w) (__builtin_trap(), sum)
 #endif

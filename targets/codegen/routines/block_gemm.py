@@ -64,10 +64,11 @@ class BlockWeights:
             return _SCALES_AND_ZEROS
         return _SCALES if (self.scales.view(np.uint32) & 0xFFFF).any() else _SHORT_SCALES
 
-    def shifts(self, isa: Isa) -> Array:
-        """What the stored values lack, as the instructions read them: see DOT_OF_ZEROS_COUNTS in c/dot.h."""
+    @property
+    def shifts(self) -> Array:
+        """What the stored values lack."""
         zeros = self.zeros if self.heading == _SCALES_AND_ZEROS else self.zeros[0, 0]
-        return np.asarray(self.least + 128 * (isa.dot == "signed") - zeros.astype(I32))
+        return np.asarray(self.least - zeros.astype(I32))
 
 
 @dataclass(frozen=True)
@@ -136,8 +137,7 @@ def block_weights(b: Builder, matrix: Tensor, transposed: bool = False) -> Block
 
 def _panels(b: Builder, weights: BlockWeights) -> Buffer:
     for isa in b.stored_by_others(BlockWeights):
-        has_same_zeros = weights.heading != _SCALES_AND_ZEROS or (isa.dot == "signed") == (b.isa.dot == "signed")
-        if has_same_zeros and isa.lanes >= b.isa.lanes:
+        if isa.lanes >= b.isa.lanes:
             stored = _stored_panels(b, weights, isa)
             return b.dense(_narrowed(stored, weights, isa.lanes, b.isa.lanes) if isa.lanes > b.isa.lanes else stored)
     b.offer_to_others(BlockWeights, b.isa)
@@ -177,7 +177,7 @@ def _pack(weights: BlockWeights, isa: Isa) -> Iterator[Array]:
     blocks, bits, lanes = len(weights.scales), weights.bits, isa.lanes
     headings = [weights.scales]
     if weights.heading == _SCALES_AND_ZEROS:
-        headings.append(weights.shifts(isa).astype(F32) * weights.scales)
+        headings.append(weights.shifts.astype(F32) * weights.scales)
     for start in range(0, weights.quants.shape[1], width := 2 * lanes * _PANELS_AT_ONCE):
         parts = (part[:, start : start + width] for part in (weights.quants, *headings))
         quants, *floats = (np.pad(part, [(0, 0), (0, -part.shape[1] % (2 * lanes))]) for part in parts)
@@ -219,7 +219,8 @@ def _is_in_blocks(product: Node) -> bool:
 
 
 def _lower(b: Builder, problem: MatMul, weights: BlockWeights, passes: int) -> View:
-    factor = 1 if weights.heading == _SCALES_AND_ZEROS else int(weights.shifts(b.isa))
+    # See DOT_OF_ZEROS_COUNTS in c/dot.h.
+    factor = 1 if weights.heading == _SCALES_AND_ZEROS else int(weights.shifts) + 128 * (b.isa.dot == "signed")
     rows = (_rounded_rows if passes == 1 else _rows_in_16_bits)(b, problem.x, factor)
     result = b.empty(F32, (1, sizes.product(problem.shape[:-1]), problem.shape[-1]))
     b.add_routine(BlockGemm(*rows, _panels(b, weights), weights, passes), result)

@@ -15,6 +15,13 @@
  * and then what each column's zero point adds for a row that sums to 1. */
 enum { SHORT_SCALES = 1, SCALES = 2, SCALES_AND_ZEROS = 4 };
 
+/* What each weight loses to an instruction that takes it as signed. */
+#if DOT_OF_ZEROS_COUNTS
+#define LOST_BY_DOT 128
+#else
+#define LOST_BY_DOT 0
+#endif
+
 typedef struct {
   int bits, heading, passes;
 } block_form;
@@ -90,7 +97,7 @@ INLINE void multiply_blocks_of(const block_form form, const int rows, const bloc
     }
     UNROLLED for (int r = 0; r < rows; r++)
       UNROLLED for (int v = 0; v < 2; v++)
-        sums[r][v] = (sums[r][v] << 8) + (form.heading == SCALES_AND_ZEROS ? 0 : starts[r * blocks + block]);
+        sums[r][v] = (sums[r][v] << 8) + (form.heading == SCALES_AND_ZEROS ? LOST_BY_DOT : 1) * starts[r * blocks + block];
     sum_block(form.bits, rows, x + step - BLOCK / 4, blocks * step, quants, sums);
     UNROLLED for (int v = 0; v < 2; v++) {
       const i32v packed = load_i32(panel + v % form.heading * LANES, LANES);

@@ -40,7 +40,8 @@ typedef struct {
   i64 by_rows, macrotiles, macrotile_rows, panels, chunk_taps, chunk_depth;
 } gemm;
 
-/* A thread gets its tasks a few at a time, and keeps the rows of a macrotile from one range of them to the next. */
+/* A thread gets its tasks a few at a time, and keeps the rows of a macrotile from one range of them to the next.
+ * So `run_gemm` resets `located` for every thread, and nothing else may use the scratch until it returns. */
 typedef struct {
   i64 located, unused[7];
   f32 sums[MACROTILE_ROWS * TILE_COLUMNS], units[2 * MACROTILE_ROWS]; /* twice as many keeps the copies aligned */

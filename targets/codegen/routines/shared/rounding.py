@@ -11,7 +11,8 @@ from ilc.targets.codegen.ir.views import View
 from ilc.targets.codegen.routines.shared.microkernel import RUN_COST
 
 # Of one word, by `Isa.dot`. Without VNNI it takes an addition too, as float32 does in WebAssembly.
-_ROUNDED_WORD_COSTS = {"vnni": 1.0, "pairs": 1.2, "int16": 1.0}
+# An emulation has the least cost, so that it rounds every layer that some machine would.
+_ROUNDED_WORD_COSTS = {"vnni": 1.0, "pairs": 1.2, "int16": 1.0, "shifts": 1.0}
 # In vector instructions: rounding one vector of a row, and finding the row's factor.
 _VECTOR_COST, _ROW_COST = 5, 24
 
