@@ -83,3 +83,16 @@ def test_trees_that_are_not_well_formed_are_refused(g, changes):
     in_opset_5(g, np.float32, **changes)
     with pytest.raises(ilc.UnsupportedError, match="not well formed"):
         compiled(g)
+
+
+@pytest.mark.parametrize("missing_goes_left", [0, 1])
+def test_ensembles_that_compare_most_features_share_their_keys(g, missing_goes_left):
+    x = g.given(g.rng.choice([-1, 0, 1, np.nan], (70, 3)).astype(np.float32), ["n", 3])
+    for features in ([0, 2], [1, 0]):
+        tree = {"nodes_treeids": [0] * 5, "nodes_nodeids": range(5), "nodes_featureids": [*features, 0, 0, 0]}
+        tree |= {"nodes_modes": ["BRANCH_LEQ"] * 2 + ["LEAF"] * 3, "nodes_values": [0.5, -0.5, 0, 0, 0]}
+        tree |= {"nodes_truenodeids": [1, 3, 0, 0, 0], "nodes_falsenodeids": [2, 4, 0, 0, 0], "n_targets": 1}
+        tree |= {"target_treeids": [0] * 3, "target_nodeids": [2, 3, 4], "target_ids": [0] * 3}
+        tree |= {"target_weights": [1.0, 2.0, 3.0], "nodes_missing_value_tracks_true": [missing_goes_left] * 5}
+        g.output(g.TreeEnsembleRegressor(x, domain="ai.onnx.ml", **tree))
+    assert [each["kind"] for each in check(g).manifest["details"]["kernels"]].count("loops") == 3

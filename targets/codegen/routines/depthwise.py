@@ -65,8 +65,8 @@ class Depthwise:
         callbacks, compute = gemm_callbacks(self.rows, self.weights, 0, store, context), Function(context)
         form = int(self.format.is_integer), *self.window, self.step, self.dilation, self.strip, self.group
         fixed = f"(strip_form){{{', '.join(map(str, form))}}}, {NAME}_settle"
-        compute.line(f"depthwise_macrotile({fixed}, p, first, count, scratch);")
-        signature = f"void {NAME}_compute(const patches *p, i64 first, i64 count, i64 column, i64 end, void *scratch)"
+        compute.line(f"depthwise_macrotile({fixed}, p, where.row, where.rows, scratch);")
+        signature = f"void {NAME}_compute(const patches *p, tile where, void *scratch)"
         callbacks["compute"] = inline_epilogue(store, context) + compute.text(signature)
         fields = patch_fields(self.rows, self.image, (1, self.strip), self.format, store)
         return call_text("run_depthwise", "patches", context, fields, callbacks)

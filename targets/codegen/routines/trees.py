@@ -9,6 +9,7 @@ import numpy as np
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.graph import Array
+from ilc.passes.ir.sizes import Dim
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.scalars import F32, F64, I32, I64, DType, Expr, apply, cast, equal, select, size
@@ -58,8 +59,8 @@ def walk_trees(b: Builder, x: View, forest: Forest, depths: list[int], targets: 
     weights, firsts = _leaf_weights(forest, targets, blank)
     leaf_words = firsts + (np.arange(len(firsts)) * weights.shape[1] << 32)
     comparisons = _comparisons(forest.branches, x.dtype)
-    columns, comparisons[:, 0] = np.unique(comparisons[:, 0], return_inverse=True)
-    comparisons[:, 0], columns = comparisons[:, 0] + 1, np.array([0, *columns], I64)
+    columns = _columns_for(comparisons[:, 0], x.shape[1])
+    comparisons[:, 0], columns = np.searchsorted(columns, comparisons[:, 0]) + 1, np.array([0, *columns], I64)
 
     # The forks for which a sweep of a whole share takes as long as its walks.
     most = _STEP_COST * sum(depths) * b.isa.lanes // _FORK_COST if x.dtype == F32 and not b.choices.compact else 0
@@ -77,20 +78,33 @@ def walk_trees(b: Builder, x: View, forest: Forest, depths: list[int], targets: 
     return procedures.call(b, "walk_trees", result, tasks, work, *arguments, header="trees.h")
 
 
+def _every_column(like: Array, features: Dim) -> Array | None:
+    """If those all treat a missing value alike."""
+    return 2 * np.arange(features) + like[0] % 2 if isinstance(features, int) and len({*like % 2}) == 1 else None
+
+
+def _columns_for(compared: Array, features: Dim) -> Array:
+    """If it compares most of them it takes all, so that the ensembles of a model can share one set of keys."""
+    every = _every_column(used := np.unique(compared), features)
+    return every if every is not None and len(every) <= 2 * len(used) else used
+
+
 def _keys(b: Builder, x: View, columns: Array) -> View:
     """A column is twice a feature, plus 1 if a missing value counts as the greatest and not as the least."""
     x, features = b.evaluated(x), b.buffer(I64, len(columns), columns // 2)
     of_missing = views.stored_in(b.buffer(I64, len(columns), -(columns % 2)), columns.shape)
+    is_whole = len(columns) - 1 == x.shape[1] and _every_column(columns[1:], x.shape[1]) is not None
 
     def key(i: sizes.Shape) -> Expr:
-        value = x[i[0], sizes.lookup(features, i[1], x.shape[1])]
+        value = x[i[0], sizes.maximum(i[1] - 1, 0) if is_whole else sizes.lookup(features, i[1], x.shape[1])]
+        missing = scalars.constant(-int(columns[-1] % 2), I64) if is_whole else of_missing[i[1:]]
         if x.dtype == F32:  # a sweep reads only the high half
             ordered = apply("shift_left", cast(scalars.convert("order", value, I32), I64), 32)
         else:
             ordered = scalars.convert("order", value, I64)
-        return select(size(i[1]) > 0, select(equal(value, value), apply("xor", ordered, _SIGN), of_missing[i[1:]]), 0)
+        return select(size(i[1]) > 0, select(equal(value, value), apply("xor", ordered, _SIGN), missing), 0)
 
-    return view((x.shape[0], len(columns)), key)
+    return b.store(view((x.shape[0], len(columns)), key), [0, 1])
 
 
 def _leaf_weights(forest: Forest, targets: int, blank: float) -> tuple[Array, Array]:

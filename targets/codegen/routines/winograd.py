@@ -58,7 +58,7 @@ class Winograd:
 
     def operations(self, store: Store) -> Dim:
         channels = self.rows.length * (2 if self.format is INT16 else 1)
-        return 2 * extent(self.rows.counters[1]) * self.rows.taps * channels * store.shape[2]
+        return 2 * extent(self.rows.counters[1]) * self.rows.taps * channels * store.shape[0] * store.shape[2]
 
     def scratch(self) -> Scratch:
         return Scratch("winograd_scratch", (self.rows.taps, self.rows.length, self.format.number))
@@ -67,7 +67,8 @@ class Winograd:
         return [store.shape[2]]
 
     def c_text(self, store: Store, context: Context) -> str:
-        callbacks = gemm_callbacks(self.rows, self.panels, 0, store, context)
+        offset = self.rows.counters[0] * (self.panels.count // store.shape[0])
+        callbacks = gemm_callbacks(self.rows, self.panels, offset, store, context)
         fields = patch_fields(self.rows, self.image, (self.side, self.side), self.format, store)
         own = {"compute": f"winograd_{self.format.microkernel}_{self.side}"} | (
             {"units": self.units} if self.units else {}
@@ -85,12 +86,12 @@ def _candidates(b: Builder, problem: Convolution) -> Iterator[Candidate]:
         lower = partial(_lower, b, problem, weights, format, side)
         yield Candidate(f"winograd-{side}{suffix}", _cost(b, problem, format, side), lower, CAVEAT, format is not FP32)
     fills_words = b.isa.multiplies_int16 and channels % 2 == 0 and channels >= 2 * b.isa.lanes
-    if problem.format is INT8 and fills_words and _largest_sum(weights) < _LARGEST_INTEGER_SUM:
+    if problem.format is INT8 and problem.groups == 1 and fills_words and _largest_sum(weights) < _LARGEST_INTEGER_SUM:
         yield Candidate("winograd-4", _cost(b, problem, INT16, 4), partial(_lower_int8, b, problem, weights))
 
 
 def _is_wide(b: Builder, problem: Convolution, weights: Array) -> bool:
-    return b.choices.winograd and problem.groups == 1 and min(weights.shape[:2]) >= _FEWEST_CHANNELS
+    return b.choices.winograd and min(len(weights) // problem.groups, problem.channels) >= _FEWEST_CHANNELS
 
 
 def float_formats(b: Builder, problem: Convolution, weights: Array) -> dict[Format, str]:
@@ -104,9 +105,10 @@ def float_formats(b: Builder, problem: Convolution, weights: Array) -> dict[Form
 def _cost(b: Builder, problem: Convolution, format: Format, side: int) -> Estimate:
     """Larger rectangles save more arithmetic, but have more weights and more overhang."""
     count, words = max(output_pixels(b, side), Estimate(1)), problem.channels / format.per_word
-    each = _TRANSFORM_COST * (Estimate(problem.channels) / b.estimate(problem.features) + 1)
+    features = problem.features // problem.groups
+    each = _TRANSFORM_COST * (Estimate(problem.channels) / b.estimate(features) + 1)
     if format is SCALED_INT16:
-        each += int16_cost(b, 1, problem.channels, count, problem.features)
+        each += int16_cost(b, 1, problem.channels, count, features)
     else:
         each += sum_cost(b.isa, format, 1, words, count)
     if format is INT16:
@@ -125,10 +127,9 @@ def _largest_sum(weights: Array) -> int:
 
 def _lower(b: Builder, problem: Convolution, weights: Array, format: Format, side: int) -> View:
     along, by_tap = at_points(_POINTS[side], 3), weights.reshape(*weights.shape[:2], 9).T
-    panels, units = pack_filters(b, format, np.kron(along, along)[:, None], by_tap)
-    return add_image_routine(
-        b, Winograd(patch_rows(b, problem, (side, side)), panels, format, b.shape[2:], side, units)
-    )
+    panels, units = pack_filters(b, format, np.kron(along, along)[:, None], by_tap, problem.groups)
+    rows = patch_rows(b, problem, (side, side), problem.groups)
+    return add_image_routine(b, Winograd(rows, panels, format, b.shape[2:], side, units), problem.groups)
 
 
 def _lower_int8(b: Builder, problem: Convolution, weights: Array) -> View:

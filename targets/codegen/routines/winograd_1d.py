@@ -91,7 +91,7 @@ def _candidates(b: Builder, problem: Convolution) -> Iterator[Candidate]:
     is_along = along.kernel > 1 and along.stride == 1 and along.dilation <= _LARGEST_DILATION
     if not is_along or any((each.kernel, each.stride, each.before, each.after) != (1, 1, 0, 0) for each in leading):
         return
-    if weights is None:
+    if weights is None or problem.groups > 1:
         return
     taps, pieces = (along.kernel, 1) if along.kernel <= 5 else (_OUTPUTS, -(-along.kernel // _OUTPUTS))
     tiles = max(output_pixels(b) / _OUTPUTS, Estimate(1))

@@ -95,8 +95,8 @@ INLINE void transform_sums(const format kind, const int m, const f32 *sums, cons
   }
 }
 
-INLINE void winograd_macrotile(const format kind, const int m, const patches *p, i64 first, i64 count, i64 column, i64 end,
-                               void *scratch) {
+INLINE void winograd_macrotile(const format kind, const int m, const patches *p, const tile where, void *scratch) {
+  const i64 first = where.row, count = where.rows, end = where.column + where.columns;
   const int taps = (m + 2) * (m + 2), tiles = ceil_div(count, TILE_ROWS), is_int8 = kind == INT16, rounds = kind == SCALED_INT16;
   const i64 depth = rounds ? words_for(p->channels) : p->channels, room = round_up(depth, LANES), stride = SPACED(taps * TILE_COLUMNS);
   const i64 line_step = SPACED(p->channels * TILE_COLUMNS), column_bytes = depth * (is_int8 ? 9 * sizeof(i16) : taps * sizeof(word));
@@ -105,16 +105,16 @@ INLINE void winograd_macrotile(const format kind, const int m, const patches *p,
   for (int i = 0; i < count; i++) {
     f32 *transformed = sums + count * stride + i * SPACED(taps * room);
     const i64 apart = round_up(p->channels, LANES);
-    p->locate(p->job, 0, first + i, 1, pixels);
+    p->locate(p->job, where.batch, first + i, 1, pixels);
     transform_patch(is_int8, m, pixels, p->channels, rounds ? staged : transformed, apart);
     for (int tap = 0; rounds && tap < taps; tap++) pixels[tap] = staged + tap * apart;
     if (rounds) round_rows(pixels, taps, 1, p->channels, 0, transformed, room, units + i * taps);
     rows[i] = transformed;
   }
   tile_gemm t = {.row_stride = 1, .taps = 1, .depth = depth, .sums_stride = stride, .unit_stride = taps};
-  for (; column < end; column += TILE_COLUMNS) {
+  for (i64 column = where.column; column < end; column += TILE_COLUMNS) {
     const int columns = min(TILE_COLUMNS, end - column), vectors = ceil_div(columns, LANES);
-    const char *weights = (const char *)p->weights(p->job, 0) + column * column_bytes;
+    const char *weights = (const char *)p->weights(p->job, where.batch) + column * column_bytes;
     /* While the tiles use one tap's weights, together they fetch the next. On int8, they fetch the next panel. */
     t.ahead_step = min(128, ceil_div(vectors * sizeof(f32v) / (is_int8 ? 8 : 1), tiles));
     t.ahead = weights + TILE_COLUMNS * column_bytes;
@@ -131,14 +131,14 @@ INLINE void winograd_macrotile(const format kind, const int m, const patches *p,
     }
     for (int i = 0; i < count; i++) {
       _Alignas(64) f32 values[16 * TILE_COLUMNS];
-      transform_sums(kind, m, sums + i * stride, p->units + column * taps, vectors, values);
-      finish_rectangle(p, first + i, values, TILE_COLUMNS, column, columns);
+      transform_sums(kind, m, sums + i * stride, p->units + (where.batch * round_up(p->columns, TILE_COLUMNS) + column) * taps, vectors, values);
+      finish_rectangle(p, where.batch, first + i, values, TILE_COLUMNS, column, columns);
     }
   }
 }
 
 #define WINOGRAD(name, kind, m) \
-  static void name(const patches *p, i64 a, i64 b, i64 c, i64 d, void *e) { winograd_macrotile(kind, m, p, a, b, c, d, e); }
+  static void name(const patches *p, tile where, void *scratch) { winograd_macrotile(kind, m, p, where, scratch); }
 WINOGRAD(winograd_fp32_2, FP32, 2)
 WINOGRAD(winograd_fp32_4, FP32, 4)
 WINOGRAD(winograd_scaled_int16_2, SCALED_INT16, 2)
@@ -152,7 +152,7 @@ static __attribute__((noinline)) void run_winograd(patches p) {
   const i64 wanted = weights * sizeof(f32) < NEAR_BYTES * 2 && !p.is_int8 ? 12 : 24, macrotiles = max(1, (p.count + wanted / 2) / wanted);
   p.macrotile = macrotiles > 4 ? wanted : ceil_div(p.count, macrotiles);
   /* Each group transforms the macrotile again, so there are only as many as make the threads' shares even. */
-  const i64 tasks = ceil_div(p.count, p.macrotile), panels = ceil_div(p.columns, TILE_COLUMNS);
+  const i64 tasks = ceil_div(p.count, p.macrotile) * p.batches, panels = ceil_div(p.columns, TILE_COLUMNS);
   for (p.groups = 1; tasks * p.groups % threads && tasks * p.groups < 8 * threads && p.groups < panels;) p.groups++;
-  parallel_for(p.job, patch_tasks, &p, tasks * p.groups, p.count * weights / LANES);
+  parallel_for(p.job, patch_tasks, &p, tasks * p.groups, p.batches * p.count * weights / LANES);
 }

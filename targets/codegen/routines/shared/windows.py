@@ -68,10 +68,11 @@ def sweep_over(x: View, windows: Sequence[Window], image: Dim, y: Dim) -> Sweep 
     return sweep if is_whole and reads_some else None
 
 
-def add_image_routine(b: Builder, routine: Routine) -> View:
-    """Adds a convolution whose tiles have a row for each pixel and a column for each feature. It gives the result."""
+def add_image_routine(b: Builder, routine: Routine, groups: int = 1) -> View:
+    """Adds a convolution with a batch for each group, a row for each pixel and a column for each feature."""
     assert routine.format
     images, features, *sides = b.shape
     result = b.empty(routine.format.sums, b.shape, nhwc(len(b.shape)))
-    b.add_routine(routine, views.stored_in(result.element.detail, (1, images * sizes.product(sides), features)))
+    shape = groups, images * sizes.product(sides), features // groups
+    b.add_routine(routine, views.stored_in(result.element.detail, shape, [1, 0, 2] if groups > 1 else None))
     return result

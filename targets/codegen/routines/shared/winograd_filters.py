@@ -12,7 +12,7 @@ from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.formats import FP32, Format
 from ilc.targets.codegen.ir.int16 import Pairing, column_factors, column_units
 from ilc.targets.codegen.ir.scalars import F32, F64, Buffer, Expr, cast, reduce
-from ilc.targets.codegen.ir.views import View, reshaped, view
+from ilc.targets.codegen.ir.views import View, reshaped, transposed, view
 from ilc.targets.codegen.routines.shared.panels import pack_panels
 
 
@@ -22,16 +22,20 @@ def at_points(points: Sequence[float], taps: int) -> Array:
     return np.array([*finite, np.arange(taps) == taps - 1])
 
 
-def pack_filters(b: Builder, format: Format, transform: Array, by_tap: Array) -> tuple[Buffer, Buffer | None]:
-    """From [point, piece, tap] and [tap, channel, feature]: panels by point, piece and channel, and any units."""
+def pack_filters(
+    b: Builder, format: Format, transform: Array, by_tap: Array, groups: int = 1
+) -> tuple[Buffer, Buffer | None]:
+    """From [point, piece, tap] and [tap, channel, feature]: panels by group, point, piece and channel; any units."""
     flat, units = transform.reshape(-1, len(by_tap)), None
     if format is FP32:
         words = _derived(b, flat, by_tap) if b.choices.compact else b.constant(_transformed(flat, by_tap))
     else:
         words, by_point = _rounded(b, flat, transform.shape[1], by_tap)
-        by_panel = np.pad(by_point, [(0, 0), (0, -by_point.shape[1] % b.isa.tile_columns)])
+        by_group = by_point.reshape(len(by_point), groups, -1)
+        by_panel = np.pad(by_group, [(0, 0), (0, 0), (0, -by_group.shape[2] % b.isa.tile_columns)])
         units = b.dense(b.constant(by_panel.reshape(len(by_point), -1, b.isa.tile_columns).swapaxes(0, 1)))
-    return pack_panels(b, reshaped(words, (1, sizes.product(words.shape[:2]), words.shape[2]))), units
+    matrices = reshaped(words, (sizes.product(words.shape[:2]), groups, words.shape[2] // groups))
+    return pack_panels(b, transposed(matrices, [1, 0, 2])), units
 
 
 def _transformed(transform: Array, by_tap: Array) -> Array:
