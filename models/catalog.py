@@ -75,6 +75,12 @@ RECIPES = {
     "whisper-base-encoder": Recipe("export", ("speech", "openai/whisper-base")),
     "keras-mobilenet-v3": Recipe("by_tf2onnx", ("MobileNetV3Large",)),
     "e5-small-4-bit": Recipe("by_onnxruntime", ("4-bit",), source="e5-small"),
+    "wide-resnet50": Recipe("torch_models", ("torchscript", "wide_resnet50_2"), "timm"),
+    "swin-v2-t": Recipe("torch_models", ("dynamo", "swin_v2_t"), "timm"),
+    "t5-small-encoder": Recipe("by_optimum", ("google-t5/t5-small", "text2text-generation", "encoder_model.onnx")),
+    "keras-densenet121": Recipe("by_tf2onnx", ("DenseNet121",)),
+    "e5-small-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="e5-small"),
+    "reranker-float16": Recipe("by_onnxruntime", ("float16",), source="reranker"),
     "e5-small": Recipe("by_optimum", ("intfloat/e5-small-v2", "token-classification")),
     "e5-small-optimized": Recipe("by_onnxruntime", ("optimize",), source="e5-small"),
     "distilbert-squad": Recipe(
@@ -83,11 +89,28 @@ RECIPES = {
     "keras-resnet50-v2": Recipe("by_tf2onnx", ("ResNet50V2",)),
     **{
         name: Recipe("tables", (name,))
-        for name in ("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial")
+        for name in (
+            "extra-trees",
+            "linear-discriminant",
+            "adaboost",
+            "bagging",
+            "polynomial",
+            "gaussian-mixture",
+            "svr",
+        )
     },
     **{
         name: Recipe("yolo", (name,))
-        for name in ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n")
+        for name in (
+            "yolo11n",
+            "yolo11n-seg",
+            "yolov8n-pose",
+            "yolov5n",
+            "yolo12n",
+            "yolov10n",
+            "yolov9t",
+            "yolo11n-obb",
+        )
     },
     "dinov2-small": Recipe("export", ("image", "facebook/dinov2-small")),
     "reranker": Recipe("by_optimum", ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification")),

@@ -25,11 +25,12 @@ from sklearn.ensemble import (
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.mixture import GaussianMixture
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
-from sklearn.svm import SVC
+from sklearn.svm import SVC, SVR
 from xgboost import XGBClassifier
 
 ROWS, FEATURES = 5000, 30
@@ -92,6 +93,8 @@ MODELS = {
     "adaboost": partial(of_numbers, AdaBoostClassifier(random_state=0), 3),
     "bagging": partial(of_numbers, BaggingClassifier(random_state=0), 3),
     "polynomial": partial(of_numbers, make_pipeline(PCA(10), PolynomialFeatures(), Ridge()), 5),
+    "gaussian-mixture": partial(of_numbers, GaussianMixture(5, random_state=0), 5),
+    "svr": partial(of_numbers, SVR(), 5, rows=1000),
     "one-hot": one_hot,
     "string-columns": string_columns,
     "tf-idf": tf_idf,

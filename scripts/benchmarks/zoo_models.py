@@ -99,16 +99,26 @@ ZOO: dict[str, dict[str, Call]] = {
         "densenet121": image(),
         "dinov2-small": image("pixel_values"),
         **dict.fromkeys(("squeezenet", "resnext50", "googlenet", "mobilenet-v3-small", "fcn-resnet50"), image()),
-        **dict.fromkeys(("alexnet", "regnet-x", "maxvit-t"), image()),
+        **dict.fromkeys(("alexnet", "regnet-x", "maxvit-t", "wide-resnet50"), image()),
         "whisper-base-encoder": floats("input_features", 1, 80, 3000),
         "lraspp-mobilenet": image(side=512),
     },
     "PyTorch, dynamo": dict.fromkeys(
-        ("efficientnet-b0", "shufflenet-v2", "convnext-tiny", "swin-t", "regnet-y", "mnasnet", "efficientnet-v2-s"),
+        (
+            "efficientnet-b0",
+            "shufflenet-v2",
+            "convnext-tiny",
+            "swin-t",
+            "regnet-y",
+            "mnasnet",
+            "efficientnet-v2-s",
+            "swin-v2-t",
+        ),
         image(),
     ),
     "Ultralytics": dict.fromkeys(
-        ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n"), image("images", 640)
+        ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n", "yolov9t", "yolo11n-obb"),
+        image("images", 640),
     ),
     "Optimum": {
         "wav2vec2": floats("input_values", 1, 32000),
@@ -119,6 +129,7 @@ ZOO: dict[str, dict[str, Call]] = {
         "e5-small": tokens(*_BERT),
         "distilbert-squad": tokens(*_BERT[:2], vocabulary=28000),
         "roberta": tokens(*_BERT[:2]),
+        "t5-small-encoder": tokens(*_BERT[:2]),
         "mpnet": tokens(*_BERT[:2]),
         "bert-ner": tokens(*_BERT, vocabulary=28000),
     },
@@ -128,12 +139,12 @@ ZOO: dict[str, dict[str, Call]] = {
             floats("input", 1, 224, 224, 3),
         ),
         "keras-xception": floats("input", 1, 299, 299, 3),
-        "keras-mobilenet-v3": floats("input", 1, 224, 224, 3),
+        **dict.fromkeys(("keras-mobilenet-v3", "keras-densenet121"), floats("input", 1, 224, 224, 3)),
         "keras-text": tokens("input", dtype=np.int32),
     },
     "ONNX Runtime's tools": {
         **dict.fromkeys(("minilm-float16", "minilm-4-bit", "minilm-optimized", "e5-small-optimized"), tokens(*_BERT)),
-        "e5-small-4-bit": tokens(*_BERT),
+        **dict.fromkeys(("e5-small-4-bit", "e5-small-dynamic", "reranker-float16"), tokens(*_BERT)),
         "resnet18-static": image("pixel_values"),
         "reranker-dynamic": tokens(*_BERT),
         "distilbert-squad-dynamic": tokens(*_BERT[:2], vocabulary=28000),
@@ -147,7 +158,10 @@ ZOO: dict[str, dict[str, Call]] = {
         **dict.fromkeys(
             ("svc", "neighbours", "isolation-forest", "naive-bayes", "gradient-boosting", "pca-k-means"), _TABLE
         ),
-        **dict.fromkeys(("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial"), _TABLE),
+        **dict.fromkeys(
+            ("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial", "gaussian-mixture", "svr"),
+            _TABLE,
+        ),
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
