@@ -14,14 +14,7 @@ from ilc.runtime.runners import native
 from ilc.runtime.runners.defaults import default_entries
 from ilc.targets.codegen.choices import Choices, read_choices, tuning_candidates
 from ilc.targets.codegen.isa import Isa
-from ilc.targets.codegen.pipeline import (
-    PASSES,
-    Generated,
-    generate,
-    int8_rules,
-    int16_rules,
-    screen,
-)
+from ilc.targets.codegen.pipeline import PASSES, Generated, generate, int8_rules, int16_rules, screen
 from ilc.targets.codegen.toolchain import compile_c, side_by_side
 from ilc.targets.cpu.export import HEADER, header_text, with_install_name
 from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in_for

@@ -56,8 +56,8 @@ _PASSES = (
     Pass("signed-quantization", adapt_quantization),
     Pass("function-bodies", partial(function_bodies.run, is_lacking=_is_too_new)),
     *(each for each in PASSES if each not in (ATTENTION, SILU)),
-    PACKED_HEADS,
     Pass("einsum-labels", lambda graph: rewrite(graph, _lower_case)),
+    PACKED_HEADS,
 )
 
 

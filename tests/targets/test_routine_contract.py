@@ -47,7 +47,7 @@ CONVOLUTIONS = [
 ]
 # These have no integer routine of their own.
 FLOAT_CONVOLUTIONS = [
-    (["n", 34, "w"], (34, 17, 3), {"group": 2}),
+    (["n", 34, "w"], (34, 17, 3), {"pads": [1, 1], "group": 2}),
     (["n", 51, "h", "w"], (57, 17, 3, 3), {"pads": [1] * 4, "group": 3}),
     (["n", 32, "h", "w"], (32, 16, 2, 3), {"pads": [1] * 4, "group": 2}),
     (["n", 19, "w"], (70, 19, 11), {"pads": [16, 14], "dilations": [3]}),

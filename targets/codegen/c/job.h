@@ -58,6 +58,13 @@ typedef struct {
   i64 position;
 } operand;
 
+/* A module with no threads then leaves out the arithmetic of sharing. */
+#if defined __wasm__ && !SHARED
+#define threads_of(job) 1
+#else
+#define threads_of(job) (job)->threads
+#endif
+
 #define DRAWS_PER_CALL (1ll << 24)
 
 typedef void task_range(const void *context, i64 begin, i64 end, void *scratch);

@@ -156,7 +156,7 @@ static void gemm_tasks(const void *context, i64 begin, i64 end, void *scratch) {
 static __attribute__((noinline)) void run_gemm(gemm p) {
   p.rows = p.job->pixels ?: p.rows;
   if (!p.batches || !p.rows || !p.columns) return;
-  const i64 tiles = ceil_div(p.rows, TILE_ROWS), threads = p.job->threads;
+  const i64 tiles = ceil_div(p.rows, TILE_ROWS), threads = threads_of(p.job);
   const i64 weight_bytes = p.taps * p.depth * p.columns * sizeof(word), shares = ceil_div(threads, p.batches);
   p.by_rows = weight_bytes <= NEAR_BYTES && p.rows >= OWN_ROWS * shares && p.columns * (TILE_ROWS + 1) <= MACROTILE_ROWS * TILE_COLUMNS;
   p.is_repeated &= tiles == 1 && weight_bytes <= REPEATED_BYTES;

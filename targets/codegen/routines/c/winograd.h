@@ -148,7 +148,7 @@ WINOGRAD(winograd_int16_4, INT16, 4)
 static __attribute__((noinline)) void run_winograd(patches p) {
   if (!(p.count = count_rectangles(&p))) return;
   /* Small macrotiles leave room in the cache for weights that fit it. Those that do not are read once for each macrotile. */
-  const i64 weights = p.taps * p.channels * p.columns / (p.units ? 2 : 1), threads = p.job->threads;
+  const i64 weights = p.taps * p.channels * p.columns / (p.units ? 2 : 1), threads = threads_of(p.job);
   const i64 wanted = weights * sizeof(f32) < NEAR_BYTES * 2 && !p.is_int8 ? 12 : 24, macrotiles = max(1, (p.count + wanted / 2) / wanted);
   p.macrotile = macrotiles > 4 ? wanted : ceil_div(p.count, macrotiles);
   /* Each group transforms the macrotile again, so there are only as many as make the threads' shares even. */

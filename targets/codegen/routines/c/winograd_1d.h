@@ -100,7 +100,7 @@ INLINE void line_tasks(const line_form *const form, const line_convolution *p, i
 }
 
 static __attribute__((noinline)) void run_winograd_1d(line_convolution p) {
-  const i64 blocks = ceil_div(p.length, p.dilation * TILE_OUTPUTS), threads = p.job->threads;
+  const i64 blocks = ceil_div(p.length, p.dilation * TILE_OUTPUTS), threads = threads_of(p.job);
   p.blocks = max(TASK_TILES / p.dilation, 1), p.shares = ceil_div(blocks, p.blocks);
   if (p.shares <= 4) p.blocks = ceil_div(blocks, p.shares);
   /* Each group transforms the input again, so there are only as many as make the threads' shares even. */
