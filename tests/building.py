@@ -147,7 +147,8 @@ def on_isa(target, isa):
 
 
 def compiled(g, target="cpu", threads=2, cpu=None, **options):
-    """The test does the checking, so the compiler's own is off."""
+    """The test does the checking, so the compiler's own is off. It runs one variant, so no other is built."""
+    cpu = cpu or (RUNNABLE_ISAS[0] if target.startswith("cpu") else None)
     return ilc.load(ilc.compile(g.model(), **{"verify": False, **options, **on_isa(target, cpu)}).path, threads)
 
 
