@@ -34,7 +34,8 @@ Outputs = dict[str, Any]
 class Twins:
     source: Source
     load: Callable[[Source], Graph]  # as the build did, before its passes
-    build: Callable[[Source], AbstractContextManager[Call]]  # for the same target, with the same options
+    build: Callable[[Source, str | None], AbstractContextManager[Call]]  # for the same target, with the same options
+    variant: str | None = None  # to run, if not the best. Another might round the other way at a discontinuity
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def cut_at(twins: Twins, cuts: Sequence[str], limit: float, is_coarse: bool) -> 
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in cuts if name not in results)
     follow, error = following(bare, cuts), partial(judged_error, limit=limit, is_coarse=is_coarse)
 
-    with twins.build(replace(bare, model=exposed)) as run:
+    with twins.build(replace(bare, model=exposed), twins.variant) as run:
 
         def compare(feeds: Feeds) -> Stretches:
             found = run(feeds)

@@ -40,7 +40,7 @@ class Verification:
     failed_on: Feeds | None = None
     shares_draws: bool = False  # both sides read their random numbers from one table
     postprocessing: "Verification | None" = None  # where that was checked by itself
-    variants: list[str] = field(default_factory=list)  # those that ran
+    variants: list[str] = field(default_factory=list)  # those that ran, or the one that failed
     stand_in: "Verification | None" = None  # of the same graph, built for this machine
 
     @property
@@ -116,7 +116,7 @@ def _for_each_variant(check: Callable[..., Verification], *archives: Archive) ->
 
     worst, name = max(zip(results, names, strict=True), key=lambda pair: gravity(pair[0]))
     mismatch = f"for {name}, {worst.mismatch}" if worst.mismatch and sides[1:] else worst.mismatch
-    return replace(worst, mismatch=mismatch, variants=names if worst.outputs else [])
+    return replace(worst, mismatch=mismatch, variants=[name] if mismatch else names if worst.outputs else [])
 
 
 def verify_archive(
@@ -145,6 +145,7 @@ def _verify(
     if lossy or limit is None:
         checks = judge_together(baseline, results, limit)
     else:
+        twins = twins and replace(twins, variant=archive.variant.name)
         judged = judge_each(baseline, results, limit, max_error is None, twins)
         # At an extreme size an answer can be all rounding, as a point's distance from itself is. That proves nothing.
         kept = [

@@ -62,11 +62,11 @@ def twins_of(job: Job, source: Source) -> Twins | None:
         return job.front_end.load(twin, options.dims, options.shapes, options.freeze_defaults, target.objection)
 
     @contextmanager
-    def build(twin: Source) -> Iterator[Call]:
+    def build(twin: Source, variant: str | None) -> Iterator[Call]:
         graph = prepare(replace(job.front_end, source=twin), target, job.settings, options, lambda _: None).graph
-        with running(
-            make_archive(job.path, twin, graph, target, target.lower(graph, {**job.settings, "stand_in": True}))
-        ) as (run, _):
+        lowered = target.lower(graph, {**job.settings, "stand_in": True})
+        whole = make_archive(job.path, twin, graph, target, lowered)
+        with running(next((x for x in whole.each_variant() if x.variant.name == variant), whole)) as (run, _):
             assert run, "the artifact itself ran"
             yield run
 

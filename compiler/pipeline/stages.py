@@ -178,6 +178,7 @@ def _require_verified(plan: _Plan, verification: Verification) -> None:
 
 def _mismatch(plan: _Plan, built: _Built) -> MismatchError:
     lines, feeds, twins = [built.verification.mismatch], built.verification.failed_on, twins_of(plan.job, plan.source)
+    twins = twins and replace(twins, variant=next(iter(built.verification.variants), None))
     limits = rounding_limit(built.baseline), built.baseline.is_quantized
     with suppress(Error, Refusal):  # the mismatch is the news, whether or not a twin can be built
         if twins and feeds is not None and (node := first_wrong_node(twins, feeds, *limits)):

@@ -132,7 +132,7 @@ def test_quantized_decoders_are_near_and_store_their_embeddings_once(target, bit
 
 
 def test_a_decoder_in_int16_needs_no_calibration_and_stores_its_embeddings_once():
-    built = compile_decoder(g := build(Form()), "cpu-int16", context=170)
+    built = compile_decoder(g := build(Form()), "cpu-int16", context=170, cpu=RUNNABLE_ISAS[0])
     assert error_of(logits_of(built), loop(g)(TEXT)[1]) < 1e-3
     assert built.manifest["verification"]["status"] == "verified" and built.manifest["quantization"]["share"] == 1
     layers, embeddings, angles = 2 * 64 * (3 * 64 + 2 * 96), 288 * 64, 2 * 170 * 16 * 4

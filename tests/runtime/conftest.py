@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ilc
-from tests.building import Graph
+from tests.building import RUNNABLE_ISAS, Graph
 
 
 @pytest.fixture(scope="session")
@@ -17,8 +17,9 @@ def encoder(tmp_path_factory):
     hidden = g.Mul(g.Add(g.Gather(g.rand(50, 64), ids, name="embed"), positions), gain)
     g.output(g.Tanh(g.MatMul(hidden, g.rand(64, 200, scale=0.1)), out="y"), dims=["batch", "length", 200])
     expected = g.save(folder / "encoder.onnx")
+    options = {"cpu": {"cpu": RUNNABLE_ISAS[0]}, "ort-cpu": {}}
     paths = {
-        target: ilc.compile(folder / "encoder.onnx", target, folder / f"{target}.ilc", dims={"batch": (1, 2, 64)}).path
-        for target in ("cpu", "ort-cpu")
+        name: ilc.compile(folder / "encoder.onnx", name, folder / f"{name}.ilc", dims={"batch": (1, 2, 64)}, **own).path
+        for name, own in options.items()
     }
     return SimpleNamespace(g=g, feeds=g.feeds, expected=expected, paths=paths, path=paths["cpu"])
