@@ -16,7 +16,7 @@ from ilc.passes.onnx_io.load import load_graph
 from ilc.passes.onnx_io.source import read_source
 from ilc.pipeline import stages
 from ilc.targets.registry import find_target
-from tests.building import assert_same, f32, i64, ilc_, info, reference
+from tests.building import RUNNABLE_ISAS, assert_same, f32, i64, ilc_, info, reference
 from tests.compiler import planted_faults
 from tests.compiler.planted_faults import SLIGHT, TARGETS, built, complaint, dense, planted, site
 from tests.targets.test_control_flow import body
@@ -139,7 +139,7 @@ def near_ties(g):
 def test_boxes_with_equal_scores_may_swap(g):
     near_ties(g)
     with planted("scores", lambda g, x: g.Mul(x, 1 + g.rand(40, scale=1e-6))):
-        record = verification(g)
+        record = verification(g, cpu=[RUNNABLE_ISAS[0], "portable"])  # each may swap other boxes
     (check,) = record["outputs"].values()
     assert record["status"] == "verified"
     assert check["error"] < 1e-4 < 0.1 < check["end_to_end"]
