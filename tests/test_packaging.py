@@ -75,6 +75,7 @@ def test_both_packages_install_from_a_git_url_side_by_side(g, source):
     assert python("-c", both).count("[-1., -1.]") == 2
 
 
+@pytest.mark.full
 @pytest.mark.linux
 def test_the_loader_installs_alone_and_runs_released_artifacts(source):
     files = files_in(source / "runtime") - {"pyproject.toml"}

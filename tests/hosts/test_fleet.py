@@ -98,9 +98,8 @@ def layers(g):
 
 
 @on_x86_linux
-@pytest.mark.parametrize(
-    "target", ["cpu-int8", *(pytest.param(x, marks=pytest.mark.full) for x in ("cpu", "cpu-int16", "cpu-int4"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["cpu", "cpu-int16", "cpu-int8", "cpu-int4"])
 def test_variants_store_their_weights_once(g, target):
     layers(g)
     isas = ["avx512-vnni", "avx2"] + ["portable"] * (target == "cpu")
