@@ -8,7 +8,7 @@ import struct
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedReader
@@ -76,15 +76,15 @@ class Archive:
 
     def each_variant(self) -> list["Archive"]:
         """For each of them, the artifact as if it held no other."""
+        names = dict.fromkeys(each.name for each in self.manifest.programs[MAIN].variants)
+        return [self.with_variants({name, None}) for name in names]
 
-        def only(name: str | None) -> Archive:
-            programs = {
-                key: replace(program, variants=tuple(x for x in program.variants if x.name in (name, None)))
-                for key, program in self.manifest.programs.items()
-            }
-            return replace(self, manifest=replace(self.manifest, programs=programs))
-
-        return [only(name) for name in dict.fromkeys(each.name for each in self.manifest.programs[MAIN].variants)]
+    def with_variants(self, names: Container[str | None]) -> "Archive":
+        programs = {
+            key: replace(program, variants=tuple(each for each in program.variants if each.name in names))
+            for key, program in self.manifest.programs.items()
+        }
+        return replace(self, manifest=replace(self.manifest, programs=programs))
 
 
 def rebuilt(archive: Archive, files: Mapping[str, Bytes], **changes: Any) -> Archive:

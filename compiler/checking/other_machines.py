@@ -41,13 +41,9 @@ def _run(runner: Runner, feeds: Feeds) -> dict[str, Any]:
 
 
 def without_stand_in(archive: Archive) -> Archive:
-    manifest = archive.manifest
-    programs = {
-        name: replace(program, variants=tuple(each for each in program.variants if each.name != STAND_IN))
-        for name, program in manifest.programs.items()
-    }
-    used = {entry for program in programs.values() for each in program.variants for entry in each.files.values()}
-    manifest = replace(manifest, programs=programs, entries={x: y for x, y in manifest.entries.items() if x in used})
+    manifest = archive.with_variants({x.variant.name for x in archive.each_variant()} - {STAND_IN} | {None}).manifest
+    used = {name for each in manifest.programs.values() for variant in each.variants for name in variant.files.values()}
+    manifest = replace(manifest, entries={x: y for x, y in manifest.entries.items() if x in used})
     return replace(archive, manifest=manifest, entries={name: archive.entries[name] for name in manifest.entries})
 
 

@@ -16,9 +16,10 @@ from ilc.targets.codegen.choices import Choices, read_choices, tuning_candidates
 from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.pipeline import PASSES, Generated, generate, int8_rules, int16_rules, screen
 from ilc.targets.codegen.toolchain import compile_c, side_by_side
-from ilc.targets.cpu.export import HEADER, header_text, with_install_name
+from ilc.targets.cpu.export import HEADER, header_text
 from ilc.targets.cpu.fleet import Machine, machines_of, read_fleet, stand_in_for
 from ilc.targets.cpu.hosts import SOURCES
+from ilc.targets.cpu.mach_o import signed, with_install_name
 from ilc.targets.target import (
     FOUR_BIT_ERROR,
     FP32,
@@ -58,7 +59,8 @@ def _variant(each: Machine, generated: Generated, shared: Mapping[str, Bytes], g
     tag = hashlib.sha256((generated.source + checksum(generated.weights)).encode()).hexdigest()[:16]
     source = f'{generated.source}#define ISA_NAME "{isa.name}"\n#define TAG {tag}\n'
     library = compile_c(source, SOURCES / host.source, host.triple, isa, host.flags, host.library, group)
-    library = with_install_name(library, host.library) if host.os == "darwin" else library
+    if host.os == "darwin":
+        library = with_install_name(signed(library, host.library), host.library)
     entries = {host.library: as_entry(library), native.WEIGHTS: generated.weights, **shared}
     return Lowered(entries, host.requirements(isa), generated.details | {"symbol_tag": tag}, name=each.name)
 

@@ -1,6 +1,5 @@
 """What a C program gets: model.h, with the interface and this model's tensors, and the files under a prefix."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,12 +10,12 @@ from ilc.runtime.artifact import Bytes, as_entry
 from ilc.runtime.errors import OptionError
 from ilc.runtime.runners.native import LIBRARIES
 from ilc.targets.codegen.emit.function import string_literal
-from ilc.targets.cpu.hosts import INSTALL_NAME, SOURCES
+from ilc.targets.cpu.hosts import SOURCES
+from ilc.targets.cpu.mach_o import with_install_name
 
 HEADER = "model.h"
 
 _FUNCTIONS = ("open", "shapes", "run", "free", "time_steps", "close")
-_SIGNED_PAGE = 2**14  # on arm64
 
 _DESCRIPTION = """
 #ifndef ILC_MODEL_H
@@ -83,14 +82,6 @@ def header_text(graph: Graph, weight_bytes: int) -> str:
         inputs=_tensors({tensor.name: tensor for tensor in graph.inputs}),
         outputs=_tensors(graph.outputs),
     )
-
-
-def with_install_name(library: bytes, name: str) -> bytes:
-    """A macOS program looks for a library by this name. An ad-hoc signature is only the hashes of the pages."""
-    start, field = library.index(b"@rpath/"), f"@rpath/{name}".encode().ljust(len(INSTALL_NAME), b"\0")
-    renamed = library[:start] + field + library[start + len(field) :]
-    old, new = (hashlib.sha256(each[:_SIGNED_PAGE]).digest() for each in (library, renamed))
-    return renamed.replace(old, new)
 
 
 def for_c(files: Mapping[str, Bytes], tag: str | None, prefix: str | None) -> dict[str, Bytes]:

@@ -42,7 +42,7 @@ class Host:
 
 
 _ELF = ("-shared", "-fPIC")
-_MACH_O = ("-shared", "-lSystem", f"-Wl,-install_name,{INSTALL_NAME.decode()}")
+_MACH_O = ("-shared", "-lSystem", "-Wl,-headerpad,0x100", f"-Wl,-install_name,{INSTALL_NAME.decode()}")
 _PE = ("-shared", "-lkernel32", *(f"-lapi-ms-win-crt-{part}-l1-1-0" for part in ("heap", "private", "stdio", "string")))
 
 HOSTS = {

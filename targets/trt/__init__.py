@@ -118,16 +118,18 @@ def _screen(graph: Graph, settings: Mapping[str, Any], is_thorough: bool, precis
     """What RTX refuses for a model's operators or shapes, it refuses in any type. It needs no GPU to say so."""
     if settings["defer"] or (builder := choose_builder(settings, precision)).package != RTX:
         return
+    # The parser lets some run-time sizes through that the builder cannot infer.
+    if is_thorough and not run_time_sizes.run(copy_graph(graph)[0]):
+        return
+    _legalize(own := copy_graph(graph)[0], settings, precision)
     if not is_thorough:
-        _legalize(own := copy_graph(graph)[0], settings, precision)
         parse(graph_entries(own), builder)
-    elif run_time_sizes.run(copy_graph(graph)[0]):  # the parser lets some through that the builder cannot infer
-        _legalize(own := copy_graph(graph)[0], settings, precision)
-        try:
-            build_engine(graph_entries(own), [shape_ranges(own, own.dimensions)], builder, settings)
-        except UnsupportedError as error:
-            if "shape inference" in str(error):  # any other cause may go with float32
-                raise
+        return
+    try:
+        build_engine(graph_entries(own), [shape_ranges(own, own.dimensions)], builder, settings)
+    except UnsupportedError as error:
+        if "shape inference" in str(error):  # any other cause may go with float32
+            raise
 
 
 def _obstacle(precision: str) -> str | None:

@@ -51,8 +51,8 @@ def test_the_library_imports_what_apple_declares_and_is_signed(g, platform):
         ilc_("export", built.path, "-o", "out", *flags)
         library = lief.parse(path := Path(f"out/lib{prefix}.dylib"))
         assert [each.name for each in library.libraries] == [f"@rpath/{path.name}", "/usr/lib/libSystem.B.dylib"]
-        if platform == "macos-arm64":  # x86-64 needs no signature, and Apple's linker gives it none
-            assert {*signed_pages(path.read_bytes(), library)} == {True}
+        assert {*signed_pages(path.read_bytes(), library)} == {True}
+        assert (last := library.get_segment("__LINKEDIT")).file_offset + last.file_size == path.stat().st_size
     imports = {each.name.removeprefix("_") for each in library.imported_symbols} - {"dyld_stub_binder"}  # the linker's
     assert "pthread_create" in imports
     clock = (SOURCES / "macos.c").read_text().partition("STEADY_CLOCK ")[2].split()[0]

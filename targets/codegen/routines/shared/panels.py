@@ -14,6 +14,7 @@ from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.scalars import I32, U8, Buffer, Expr, apply, cast
 from ilc.targets.codegen.ir.views import View, view
+from ilc.targets.codegen.routines.shared.microkernel import rounded_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ def _pack_by_kernels(b: Builder, matrices: View, width: int) -> Buffer:
     """In each call, or on loading if they are constant."""
     count, depth, columns = matrices.shape
     whole, rest = columns // width, columns % width
-    each, last = (sizes.ceil_divide(x, b.isa.lanes) * b.isa.lanes for x in (columns, rest))
+    each, last = rounded_up(columns, b.isa), rounded_up(rest, b.isa)
     packed = b.buffer_for(matrices, count * depth * each)
 
     def pack(first: Dim, panels: Dim, used: Dim, stride: Dim) -> None:
