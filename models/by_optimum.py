@@ -1,4 +1,4 @@
-"""Export a model from huggingface.co with Optimum, and keep one of the files that it writes."""
+"""Export a model from huggingface.co with Optimum, and keep one of the files that it writes, or with "." all."""
 
 import shutil
 import sys
@@ -10,8 +10,8 @@ from optimum.exporters.onnx import main_export
 
 def main(output: str, repository: str, task: str, filename: str = "model.onnx") -> None:
     with tempfile.TemporaryDirectory() as folder:
-        main_export(repository, folder, task, do_validation=False)
-        shutil.move(Path(folder, filename), output)
+        main_export(repository, export := Path(folder, "export"), task, do_validation=False)
+        shutil.move(export / filename, output)
 
 
 if __name__ == "__main__":

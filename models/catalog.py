@@ -19,6 +19,13 @@ REQUIREMENTS = {
     "timm": ("torch==2.14.1", "torchvision==0.29.1", "timm", "transformers==5.27.1", "onnx", "onnxscript"),
     "yolo": ("torch==2.14.1", "torchvision==0.29.1", "ultralytics-opencv-headless", "onnx", "onnxslim", "onnxruntime"),
     "by_optimum": ("torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.*"),
+    "pipelines": (
+        "torch==2.13.0",
+        "optimum-onnx[onnxruntime]==0.1.*",
+        "sentence-transformers==5.*",
+        "pillow",
+        "soundfile",
+    ),
     "by_tf2onnx": ("tensorflow-cpu==2.19.*", "tf-keras==2.19.*", "tf2onnx"),
     "by_onnxruntime": ("onnxruntime==1.32.*", "onnx", "onnx-ir", "sympy"),
     "tables": ("skl2onnx==1.20.0", "onnxmltools", "lightgbm", "xgboost-cpu", "packaging", "pandas"),
@@ -38,6 +45,10 @@ RECIPES = {
     "decoder": Recipe("decoder", ("HuggingFaceTB/SmolLM2-135M-Instruct",), "export"),
     "decoder-gguf": Recipe("llama_cpp", ("HuggingFaceTB/SmolLM2-135M-Instruct",), "export", ".gguf"),
     "decoder-gpt2": Recipe("decoder", ("distilbert/distilgpt2",), "export"),
+    "resnet50-folder": Recipe("by_optimum", ("microsoft/resnet-50", "image-classification", "."), "pipelines", ""),
+    "wav2vec2-folder": Recipe(
+        "by_optimum", ("facebook/wav2vec2-base-960h", "automatic-speech-recognition", "."), "pipelines", ""
+    ),
     "digits-mlp": Recipe("digits"),
     "mobilenetv2-random": Recipe("mobilenet"),
     "minilm-quantized": Recipe("download", ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")),

@@ -83,16 +83,18 @@ class Archive:
         programs = {
             key: replace(program, variants=tuple(each for each in program.variants if each.name in names))
             for key, program in self.manifest.programs.items()
+            if key not in self.manifest.processor_programs
         }
-        return replace(self, manifest=replace(self.manifest, programs=programs))
+        return replace(self, manifest=replace(self.manifest, programs={**self.manifest.programs, **programs}))
 
 
 def rebuilt(archive: Archive, files: Mapping[str, Bytes], **changes: Any) -> Archive:
-    """An artifact of one program and one variant, with other files and these changes to the variant."""
-    (program,) = archive.manifest.programs.values()
+    """An artifact whose main program has one variant, with other files and these changes to that."""
+    manifest, program = archive.manifest, archive.manifest.programs[MAIN]
     (variant,) = (replace(each, files={name: name for name in files}, **changes) for each in program.variants)
-    programs = {MAIN: replace(program, variants=(variant,))}
-    return Archive(archive.path, replace(archive.manifest, programs=programs, entries=describe_entries(files)), files)
+    programs = {**manifest.programs, MAIN: replace(program, variants=(variant,))}
+    entries = {name: x for name, x in archive.entries.items() if name not in program.variant.files.values()} | {**files}
+    return Archive(archive.path, replace(manifest, programs=programs, entries=describe_entries(entries)), entries)
 
 
 def checksum(data: Bytes) -> str:

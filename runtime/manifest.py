@@ -56,7 +56,13 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
     quantization: Json | None = None
     verification: Json | None = None
+    processor: Json | None = None  # what it takes besides tensors, and what its outputs mean
     format_version: int = FORMAT_VERSION  # of the file that it was read from
+
+    @property
+    def processor_programs(self) -> Sequence[str]:
+        """They are built and checked by themselves, and may be for other machines than the model is."""
+        return (self.processor or {}).get("audio", {}).get("programs", ())  # type: ignore[no-any-return]
 
 
 def parse(stored: Json) -> Manifest:
@@ -93,8 +99,10 @@ def flattened(manifest: Manifest) -> Json:
     flat |= {"format_version": manifest.format_version, "runtime": main.runtime, **signature_json(main.signature)}
     flat |= {"requires": {}, "details": {}, "self_check": main.variant.self_check, "variant": main.variant.name}
     for name, program in manifest.programs.items():
-        flat["requires"] |= program.variant.requires
-        flat["details"] |= program.variant.details | ({} if name == MAIN else {name: signature_json(program.signature)})
+        if name not in manifest.processor_programs:
+            flat["requires"] |= program.variant.requires
+            flat["details"] |= program.variant.details
+            flat["details"] |= {} if name == MAIN else {name: signature_json(program.signature)}
         for variant in flat["programs"][name]["variants"]:
             del variant["details"]
             variant["has_self_check"] = bool(variant.pop("self_check"))

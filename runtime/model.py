@@ -1,7 +1,7 @@
 """A loaded artifact."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from . import artifact
-from .errors import ArtifactError, MismatchError, OptionError, check_number
+from .errors import ArtifactError, InputError, MismatchError, OptionError, check_number
 from .generation.sampling import sampler
 from .generation.stream import Generation
 from .labels import labelled, labelled_spec
@@ -22,9 +22,14 @@ from .units import byte_count
 
 if TYPE_CHECKING:
     from .generation.decoder import Decoder
+    from .processors import Processor
 
 MAX_THREADS = 256
 _REMEMBERED_SHAPES = 256
+_RAW_INPUTS = {
+    "text": "Compile an encoder from its folder, or with --tokenizer. A decoder has `generate`.",
+    "audio": "Compile the model from its folder, or with --audio.",
+}
 
 
 class Model:
@@ -39,9 +44,14 @@ class Model:
         self._labels = archive.manifest.labels
         self.outputs = tuple(labelled_spec(spec, self._labels) for spec in self._signature.outputs)
         self.manifest, self._archive, self._options = flattened(archive.manifest), archive, options
+        self._processor: Processor | None = None  # started when it is first needed
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        """Compute {output name: new array} from {input name: array}. Several threads may call this at once."""
+        """Compute {output name: new array} from {input name: array}. Several threads may call this at once.
+
+        An encoder with a tokenizer also takes {"text": strings}, with "text_pair" for a second string each.
+        An audio model also takes {"audio": samples, "sample_rate": hertz}.
+        """
         try:
             # Names, types and shapes that passed the checks once skip them from then on.
             key: tuple[object, ...] = ()
@@ -52,6 +62,8 @@ class Model:
             pass
         else:
             return call(feeds)
+        if processor := processor_for(self, feeds):
+            return processor.batching.run(self._check_and_run, processor.rows(feeds))
         return self._check_and_run(feeds)
 
     def _check_and_run(self, feeds: Feeds) -> dict[str, Any]:
@@ -96,7 +108,7 @@ class Model:
 
     def close(self) -> None:
         """Free the model's threads and memory, as soon as the calls that are running have ended."""
-        runner, self._runner, self._calls = self._runner, None, {}
+        runner, self._runner, self._calls, self._processor = self._runner, None, {}, None
         self._archive = replace(self._archive, entries={})
         if runner:
             runner.close()
@@ -117,6 +129,23 @@ def parts_of(model: Model) -> tuple[artifact.Archive, LoadOptions, Runner]:
     if model._runner is None:
         raise ArtifactError(CLOSED)
     return model._archive, model._options, model._runner
+
+
+def processor_for(model: Model, feeds: object) -> "Processor | None":
+    """If the feeds are text or sound, and not the model's own inputs."""
+    if not isinstance(feeds, Mapping) or feeds.keys() <= {spec.name for spec in model.inputs}:
+        return None
+    archive, options, _ = parts_of(model)
+    if not feeds.keys() & _RAW_INPUTS.keys() & (archive.manifest.processor or {}).keys():
+        if missing := feeds.keys() & _RAW_INPUTS.keys() - {spec.name for spec in model.inputs}:
+            raise InputError(f"{archive.path} does not take {min(missing)}. {_RAW_INPUTS[min(missing)]}")
+        return None
+    if not (started := model._processor):
+        from .processors.loading import start_processor
+
+        with artifact.reading(archive.path):
+            started = model._processor = start_processor(archive, options)
+    return started
 
 
 def decoder_of(model: Model) -> "Decoder":
@@ -181,8 +210,10 @@ def load(
             raise OptionError(f"kv_memory does not apply to {path}, which does not generate text")
     limit = None if kv_memory is None else max(byte_count(kv_memory, "kv_memory"), 1)
     kernels = runtime_cache if isinstance(runtime_cache, bool) else Path(runtime_cache)
-    model = Model(archive, LoadOptions(threads, device and int(device), cuda_graphs, limit, contexts, kernels))
-    if self_check and os.environ.get("ILC_SELF_CHECK") != "0":
+    options = LoadOptions(threads, device and int(device), cuda_graphs, limit, contexts, kernels)
+    self_check = bool(self_check) and os.environ.get("ILC_SELF_CHECK") != "0"
+    model = Model(archive, replace(options, self_check=self_check))
+    if self_check:
         _check_or_close(model)
     return model
 

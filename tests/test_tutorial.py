@@ -46,10 +46,10 @@ def test_the_tutorial_runs_as_typed_and_prints_what_it_shows():
     compiled, verified, profiled = (found for _, found in reports)
     assert "int8 for 100.0% of the weighted multiply-adds, calibrated on 88 samples" in compiled
     assert "verified on 12 held-out samples" in compiled
-    assert "verified on 1 given sample" in verified
+    assert "verified on 32 given samples" in verified
     assert "integer GEMM" in profiled
     assert scores(found_scores) == pytest.approx(scores(shown_scores), abs=0.03)
 
     with ilc.load("minilm.ilc") as model:
         assert model.manifest["verification"]["outputs"]["last_hidden_state"]["error"] < 0.05
-    assert Path("minilm.ilc").stat().st_size < 0.3 * Path("model.onnx").stat().st_size
+    assert Path("minilm.ilc").stat().st_size < 0.3 * model.manifest["source"]["size"]

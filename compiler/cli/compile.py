@@ -59,8 +59,14 @@ _POSTPROCESS_OPTIONS = {
     "softmax": click.option(
         "--softmax/--no-softmax", default=None, help="Apply a softmax before --top-k.  [default: on for logits]"
     ),
+    "sigmoid": click.option("--sigmoid", is_flag=True, help="Apply a sigmoid instead, for independent labels."),
+    "keep_output": click.option("--keep-output", is_flag=True, help="Also give the output that --top-k reads."),
     "labels": click.option("--labels", type=PATH, help="Names for the classes: a line each, or JSON."),
     "mean_pool": click.option("--mean-pool", is_flag=True, help="Give the normalized mean of the unmasked tokens."),
+    "pooling": click.option("--pooling", metavar="NAME", help="The same by mean, cls, max or last."),
+    "normalize": click.option(
+        "--normalize/--no-normalize", default=None, help="Give that embedding a length of 1.  [default: on]"
+    ),
     "skip_padding": click.option("--skip-padding", is_flag=True, help="Give zeros for masked tokens, and skip them."),
     "nms": click.option(
         "--nms", type=float, metavar="OVERLAP", help="Give the boxes that non-maximum suppression keeps."
@@ -88,6 +94,10 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
         ),
         json_option,
     ],
+    "Folders": [
+        click.option("--file", metavar="NAME", help="Which of its ONNX files.  [default: model.onnx, or the only one]"),
+        click.option("--plain", is_flag=True, help="Take no settings from the files beside the model."),
+    ],
     "Sizes and weights": [
         click.option(
             "--dim",
@@ -110,7 +120,7 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
     ],
     "Quantization": [
         click.option(
-            "--calib", "calibration", type=PATH, help="Real inputs: an .npz file, a folder, or saved statistics."
+            "--calib", "calibration", type=PATH, help="Real inputs: text, photos, sound, arrays, or saved statistics."
         ),
         click.option(
             "--calib-method",
@@ -153,10 +163,16 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
         *ENGINE_OPTIONS.values(),
         click.option("--defer", is_flag=True, help="Store the finished graph, and leave the engine to `ilc build`."),
     ],
-    "Text generation": [
-        click.option("--tokenizer", type=PATH, help="A decoder's tokenizer.json: the artifact then generates text."),
+    "Text": [
         click.option(
-            "--context", type=int, metavar="TOKENS", help="Its longest text.  [default: the model's, up to 4096]"
+            "--tokenizer", type=PATH, help="A tokenizer.json. An encoder takes text, and a decoder writes it."
+        ),
+        click.option("--max-length", type=int, metavar="TOKENS", help="Where an encoder's texts are truncated."),
+        click.option(
+            "--context",
+            type=int,
+            metavar="TOKENS",
+            help="A decoder's longest text.  [default: the model's, up to 4096]",
         ),
         click.option(
             "--end-token",
@@ -169,6 +185,10 @@ _SECTIONS: dict[str, list[Callable[..., Any]]] = {
     "Image preprocessing": [
         click.option("--image", is_flag=True, help="Take uint8 photos in NHWC. Each flag of this group implies it."),
         *_IMAGE_OPTIONS.values(),
+    ],
+    "Sound": [
+        click.option("--audio", "features", metavar="FEATURES", help="Take sound as waveform, normalized or log-mel."),
+        click.option("--sample-rate", type=int, metavar="HZ", help="That the model takes or gives.  [default: 16000]"),
     ],
     "Postprocessing": [*_POSTPROCESS_OPTIONS.values()],
     "Settings, cache and debugging": [
@@ -198,33 +218,38 @@ class _WithSections(click.Command):
 
 
 @click.command("compile", cls=_WithSections)
-@click.argument("model", type=PATH)
+@click.argument("model")
 @with_options(chain.from_iterable(_SECTIONS.values()))
 @click.pass_context
 @tidy_termination()
 def compile_command(
-    context: click.Context, /, model: Path, as_json: bool, target: list[str], cache_dir: Path | None, **options: Any
+    context: click.Context, /, model: str, as_json: bool, target: list[str], cache_dir: Path | None, **options: Any
 ) -> None:
     """Compile an ONNX model to an artifact for each target, and check each against the model.
+
+    MODEL is an .onnx file, or a folder or hf://OWNER/NAME[/FILE], whose own settings the flags override.
 
     \b
     Examples:
       ilc compile model.onnx
+      ilc compile hf://Xenova/all-MiniLM-L6-v2 --target cpu-int8 --calib sentences.txt
       ilc compile model.onnx --target cpu-int8 --calib samples.npz
       ilc compile model.onnx --target trt-fp8 --dim batch=1:8:32
       ilc compile model.onnx --target cpu --target wasm -o build
       ilc compile model.onnx --platform linux-x86_64 --platform macos-arm64
       ilc compile decoder.onnx --target cpu-int4 --tokenizer tokenizer.json
     """
+    from ilc.folders.locate import locate
     from ilc.pipeline.builds import build, for_each_target
     from ilc.pipeline.options import Options, given_options
+    from ilc.pipeline.prepost_options import DECLINABLE
 
     # A project's settings may be meant for other targets than this command's.
     inherited = [name for name in options if context.get_parameter_source(name) == ParameterSource.DEFAULT_MAP]
     own = {
         name: options.pop(name) for name in ("cpu", "platform", "direct", "tune", "threads", "defer", *ENGINE_OPTIONS)
     }
-    declined = {"softmax": False} if options["softmax"] is False else {}
+    declined = {name: False for name in DECLINABLE if options[name] is False}
     image, postprocess = (
         given_options({name.removeprefix("head_"): options.pop(name) for name in names})
         for names in (_IMAGE_OPTIONS, _POSTPROCESS_OPTIONS)
@@ -232,9 +257,12 @@ def compile_command(
     is_image = options.pop("image") or bool(image)
     options |= {"preprocess": image if is_image else None, "postprocess": postprocess | declined or None}
     options["cache"] = options["cache"] and (cache_dir or True)
-    requests = for_each_target(model, target, Options(target=target[0], for_target=own, **options))
+    options["audio"] = given_options({name: options.pop(name) for name in ("features", "sample_rate")}) or None
+    folder = locate(model, options.pop("file"))
+    path = folder.model if folder else Path(model)
+    requests = for_each_target(path, target, Options(target=target[0], for_target=own, folder=folder, **options))
     with spinner() as progress:
-        built = build(model, requests, progress, inherited)
+        built = build(path, requests, progress, inherited)
     records = [{"path": str(each.path), "cached": each.cached, **each.manifest} for each in built]
     summaries = [report.summary(each.path, each.manifest, each.cached) for each in built]
     show(display.together(summaries), records if len(target) > 1 else records[0], as_json)

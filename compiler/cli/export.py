@@ -16,7 +16,7 @@ from ilc.cli.termination import tidy_termination
 from ilc.runtime import artifact
 from ilc.runtime.errors import OptionError
 from ilc.runtime.files import replacing
-from ilc.runtime.manifest import flattened, nearest
+from ilc.runtime.manifest import MAIN, flattened, nearest
 
 
 @click.command()
@@ -31,19 +31,35 @@ from ilc.runtime.manifest import flattened, nearest
 def export(path: Path, folder: Path, platform: str | None, cpu: str | None, prefix: str | None) -> None:
     """Unpack an artifact, for use without Python."""
     archive = _chosen(artifact.read(path), platform, cpu)
-    manifest, files = flattened(archive.manifest), dict[str, artifact.Bytes]()
-    for program in archive.manifest.programs:
-        files |= replace(archive, program=program).files
-    files[artifact.MANIFEST] = artifact.as_entry(artifact.manifest_bytes(manifest))
-    if archive.variant.name or prefix is not None:
-        from ilc.targets.cpu.export import for_c
-
-        files = for_c(files, manifest["details"].get("symbol_tag"), prefix)
+    files, platform = _files(archive, prefix), platform or (archive.variant.name or "").partition(" ")[0]
+    for name in archive.manifest.processor_programs:
+        own = _alone(archive, name)
+        own = _chosen(own, platform, cpu) if own.variant.name else own
+        files |= {f"{name}/{file}": data for file, data in _files(own, name if own.variant.name else None).items()}
     for name, data in files.items():
         with replacing(folder / name) as file:
             file.write(data.data)
     rows = [(folder / name, decimal(len(data))) for name, data in files.items()]
     show(display.table(rows + [("variant", archive.variant.name)] * bool(archive.variant.name)))
+
+
+def _files(archive: artifact.Archive, prefix: str | None) -> dict[str, artifact.Bytes]:
+    manifest, files = flattened(archive.manifest), dict[str, artifact.Bytes]()
+    for program in archive.manifest.programs:
+        files |= {} if program in archive.manifest.processor_programs else replace(archive, program=program).files
+    if text := (archive.manifest.processor or {}).get("text"):
+        files[text["entry"]] = archive.entries[text["entry"]]
+    files[artifact.MANIFEST] = artifact.as_entry(artifact.manifest_bytes(manifest))
+    if archive.variant.name or prefix is not None:
+        from ilc.targets.cpu.export import for_c
+
+        return for_c(files, manifest["details"].get("symbol_tag"), prefix)
+    return files
+
+
+def _alone(archive: artifact.Archive, program: str) -> artifact.Archive:
+    programs = {MAIN: archive.manifest.programs[program]}
+    return replace(archive, manifest=replace(archive.manifest, programs=programs, processor=None, labels={}))
 
 
 def _chosen(archive: artifact.Archive, platform: str | None, cpu: str | None) -> artifact.Archive:

@@ -66,7 +66,7 @@ _shared_options = with_options(
 @click.command()
 @click.argument("artifacts", metavar="ARTIFACT...", type=PATH, nargs=-1, required=True)
 @click.option("--baseline", type=PATH, metavar="MODEL.onnx", help="Compare with this model on ONNX Runtime.")
-@click.option("--inputs", type=PATH, help="An .npz or .npy file, in place of generated inputs.")
+@click.option("--inputs", type=PATH, help="Arrays, text, a photo or a recording, in place of generated inputs.")
 @click.option(
     "--batch", "batches", multiple=True, metavar="1,8", callback=numbers(_positive, "1,8"), help="Batch sizes to sweep."
 )
@@ -141,6 +141,7 @@ def _bench_decoders(plan: "Plan", settings: dict[str, Any], progress: Callable[[
 @click.command()
 @artifact_argument
 @click.argument("inputs", type=PATH, required=False)
+@click.option("--text", "texts", multiple=True, help="A text to run on. Repeat it for a batch.")
 @click.option("--threads", type=int, help="[default: one for each core]")
 @click.option("--seconds", type=_SECONDS, default=2, help="How long to time calls for.  [default: 2]")
 @click.option("--kernels", is_flag=True, help="List every kernel, with all its nodes.")
@@ -148,6 +149,7 @@ def _bench_decoders(plan: "Plan", settings: dict[str, Any], progress: Callable[[
 def profile(
     path: Path,
     inputs: Path | None,
+    texts: tuple[str, ...],
     kernels: bool,
     html: Path | None,
     trace: Path | None,
@@ -158,9 +160,11 @@ def profile(
     from ilc.measure.reports import summaries
 
     _check_outputs([html, trace], [path, inputs])
+    if texts and inputs:
+        raise OptionError("give a file or --text, and not both")
     with spinner() as progress:
         progress("profiling")
-        found = ilc.profile(path, inputs, **settings)
+        found = ilc.profile(path, {"text": texts} if texts else inputs, **settings)
     show(summaries.of_profile(found.as_json(), kernels), found.as_json(), as_json)
     if html:
         found.save_html(html)

@@ -148,6 +148,19 @@ def _self_check_rows(manifest: Json) -> list[Row]:
     return [("self-check", f"each load runs one generated input, and {verdict}")]
 
 
+def _processor_rows(manifest: Json) -> list[Row]:
+    folder, processor = manifest["source"].get("folder"), manifest["processor"] or {}
+    taken = (f"{file}: {', '.join(what)}" for file, what in folder["taken"].items()) if folder else ()
+    rows = labelled("from", [f"{folder['file']}: the model", *taken] if folder else [])
+    if text := processor.get("text"):
+        prompt = f", after the prompt {text['prompt']!r}" * bool(text["prompt"])
+        rows.append(("text", f"truncated to {text['max_length']} tokens{prompt}"))
+    if audio := processor.get("audio"):
+        features, seconds = manifest["options"]["audio"]["features"], audio["most_seconds"]
+        rows.append(("sound", f"up to {seconds:g} s, resampled to {audio['sample_rate']} Hz, as {features}"))
+    return rows + [("sound", f"{processor.get('sample_rate')} Hz")] * ("sample_rate" in processor)
+
+
 def _summary_rows(path: Path, manifest: Json) -> list[Row]:
     source, details, cpu = manifest["source"], manifest["details"], manifest["options"].get("cpu")
     cpu = (
@@ -185,6 +198,7 @@ def _summary_rows(path: Path, manifest: Json) -> list[Row]:
     if "model.wasm" in (entries := manifest["entries"]):
         files = (f"{name} {decimal(entries[name]['size'])}" for name in ("model.wasm", "model.mjs", "weights.bin"))
         rows.append(("download", ", ".join(files)))
+    rows += _processor_rows(manifest)
     for stage in ("preprocess", "postprocess"):
         if (settings := manifest["options"].get(stage)) is not None:
             shown = (f"{key}={len(value) if key == 'labels' else value}" for key, value in settings.items())

@@ -21,7 +21,7 @@ from ilc.runtime.files import needing_room
 PATH = click.Path(path_type=Path, readable=False)
 artifact_argument = click.argument("path", metavar="ARTIFACT", type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-inputs_option = click.option("--inputs", type=PATH, help="Check on this .npz or .npy file, not on generated inputs.")
+inputs_option = click.option("--inputs", type=PATH, help="Check on these arrays, texts, photos or recordings.")
 weights_option = click.option("--weights", type=PATH, help="A safetensors file that replaces initializers by name.")
 kv_memory_option = click.option("--kv-memory", metavar="SIZE", help="The limit on a decoder's cache.  [default: 1GB]")
 max_error_option = click.option("--max-error", type=float, help="The largest relative L2 error of any output.")

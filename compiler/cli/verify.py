@@ -7,7 +7,6 @@ import click
 from ilc import display
 from ilc.cli import report
 from ilc.cli.terminal import (
-    PATH,
     artifact_argument,
     inputs_option,
     json_option,
@@ -21,15 +20,15 @@ from ilc.runtime.errors import MismatchError, UnverifiedError
 
 @click.command()
 @artifact_argument
-@click.argument("model", type=PATH, required=False)
+@click.argument("model", required=False)
 @inputs_option
 @max_error_option
 @weights_option
 @json_option
 def verify(
-    path: Path, model: Path | None, inputs: Path | None, max_error: float | None, weights: Path | None, as_json: bool
+    path: Path, model: str | None, inputs: Path | None, max_error: float | None, weights: Path | None, as_json: bool
 ) -> None:
-    """Check an artifact against its ONNX model, which is looked for beside it if not given."""
+    """Check an artifact against its ONNX model or folder, which is looked for beside it if not given."""
     with spinner() as progress:
         progress("checking against the source")
         from ilc.pipeline.recheck import verify_file

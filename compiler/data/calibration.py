@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ilc.data.feeds import Array, conform_feeds, input_names, unreadable, used_keys
+from ilc.data.feeds import Array, conform_feeds, input_names, unreadable, used_keys, visible_files
 from ilc.pipeline.options import CalibrationData
 from ilc.runtime.errors import InputError, OptionError, some
 from ilc.runtime.signature import Feeds, Signature, TensorSpec
@@ -97,13 +97,8 @@ def _raw_samples(data: CalibrationData, signature: Signature) -> Iterator[tuple[
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    # Hidden files are left by archivers and editors.
-    files = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
-    found = sorted(file for file in files if file.suffix.lower() in (".npy", ".npz") and file.is_file())
-    if not found:
-        raise InputError(
-            f"{path} has no .npz or .npy files. Save the model's inputs, after your preprocessing, as those."
-        )
+    if not (found := [file for file in visible_files(path) if file.suffix.lower() in (".npy", ".npz")]):
+        raise InputError(f"{path} has no .npz or .npy files, and no photos, recordings or .txt files")
     return found
 
 

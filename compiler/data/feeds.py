@@ -56,6 +56,12 @@ def conform_feeds(arrays: Feeds, signature: Signature) -> dict[str, Any]:
     return check_feeds(signature, {name: _conform(x, specs[name]) if name in specs else x for name, x in pairs})
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """Hidden files are left by archivers and editors."""
+    files = (file for file in folder.rglob("*") if not any(part[0] == "." for part in file.relative_to(folder).parts))
+    return sorted(file for file in files if file.is_file())
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
@@ -68,8 +74,6 @@ def read_arrays(path: Path) -> dict[str, Array]:
 def unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, OSError):
         return InputError(f"cannot read {path}: {error.strerror or error}")
-    if path.suffix.lower() in (".bmp", ".jpeg", ".jpg", ".png", ".webp"):
-        return InputError(f"{path} must be decoded first: numpy.save(file, PIL.Image.open(path).convert('RGB'))")
     return InputError(
         f"{path} is cut short, or is not an .npz or .npy file of plain arrays. Save one with numpy.savez(path, "
         "name=array); strings need .astype(str), and samples of different shapes go in separate files."

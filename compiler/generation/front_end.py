@@ -32,9 +32,14 @@ _ADVICE = "A model that is not causal cannot have a KV cache: compile it without
 
 def for_options(source: Source, options: Options) -> FrontEnd:
     assert options.tokenizer is not None
-    return _front_end(
-        source, texts.read_decoder(source.model.graph, options.tokenizer, options.end_tokens, options.context)
-    )
+    decoder = texts.read_decoder(source.model.graph, options.tokenizer, options.end_tokens, options.context)
+    refused = options.dims, options.shapes, options.postprocess, options.audio, options.max_length
+    if any(refused) or options.preprocess is not None:
+        raise OptionError(
+            "--dim, --shape, --max-length, preprocessing and postprocessing do not go with --tokenizer for a decoder; "
+            "--context sets the length"
+        )
+    return _front_end(source, decoder)
 
 
 def for_artifact(source: Source, archive: Archive) -> FrontEnd:

@@ -1,6 +1,5 @@
 """What a build needs only for a decoder: its tokenizer, and texts to calibrate and check on."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokenizers import Tokenizer
 
 from ilc.passes.generation.decoder import MAX_CONTEXT, SEQUENCE, TOKENS, Decoder, read_interface
 from ilc.pipeline.options import CalibrationData, PathLike
+from ilc.processors.text import read_tokenizer
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import InputError, OptionError
 from ilc.runtime.generation.decoder import DEFAULT_KV_MEMORY, TOKENIZER
@@ -41,12 +41,7 @@ def read_decoder(
     graph: onnx.GraphProto, tokenizer_path: PathLike, end_tokens: Sequence[str], context: int | None
 ) -> Decoder:
     path = Path(tokenizer_path)
-    try:
-        tokenizer = Tokenizer.from_str(json.dumps(json.loads(path.read_bytes())))
-    except OSError as error:
-        raise OptionError(f"cannot read the tokenizer {path}: {error.strerror}. Give a tokenizer.json.") from error
-    except Exception as error:  # the library has no class of its own
-        raise OptionError(f"{path} is not a tokenizer.json of the tokenizers library ({error})") from error
+    tokenizer = read_tokenizer(path)
     tokenizer.no_padding()
     tokenizer.no_truncation()
     vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_tokens_decoder().values()

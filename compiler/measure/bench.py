@@ -60,8 +60,8 @@ def bench(plan: Plan, progress: Progress) -> dict[str, Any]:
                     f"{lead.path} takes photos, and {plan.baseline} does not. Compile it for ort-cpu with the same "
                     "flags and list that first, or time your own preprocessing with ilc.profile."
                 )
-            given = chosen_inputs(lead, plan.inputs, plan.dims or {})
-            sweep = [_at_batch_size(lead, given, size) for size in plan.batches] or [given]
+            given = partial(chosen_inputs, lead, plan.inputs, plan.dims or {})
+            sweep = [_at_batch_size(lead, given(size), size) for size in plan.batches] or [given()]
             for subject, feeds in product(subjects, sweep):
                 try_out(subject, feeds, is_made_up=not plan.inputs)
             for feeds in sweep:
@@ -73,9 +73,11 @@ def bench(plan: Plan, progress: Progress) -> dict[str, Any]:
     return {"inputs": "given" if plan.inputs else "generated", "warm": warm, "cold": cold, "generation": []}
 
 
-def chosen_inputs(subject: Subject, path: Path | None, dims: Mapping[str, int]) -> Feeds:
+def chosen_inputs(subject: Subject, path: Path | None, dims: Mapping[str, int], rows: int = 1) -> Feeds:
     if path and dims:
         raise OptionError("--dim sizes generated inputs, so it cannot go with given ones")
+    if items := path and inputs.items_for(subject, path):
+        return inputs.from_items(subject, items, rows)
     return read_feeds(path, subject.signature) if path else inputs.made_up(subject, dims)
 
 

@@ -1,12 +1,15 @@
 """Inputs to time a model on, and the same inputs at other batch sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ilc.data.items import Item, Takes, items_in, tensors_of
 from ilc.measure.subjects import Subject
 from ilc.runtime.errors import OptionError
+from ilc.runtime.model import processor_for
 from ilc.runtime.signature import Feeds, Signature, TensorSpec
 
 # Where nothing says how long an axis usually is: for rows of tokens, and for the rest, such as images.
@@ -47,6 +50,16 @@ def made_up(subject: Subject, dims: Mapping[str, int]) -> dict[str, Any]:
 
     chosen = dict(dims)
     return {spec.name: values(spec) for spec in signature.inputs if not spec.optional}
+
+
+def items_for(subject: Subject, path: Path) -> list[Item] | None:
+    return items_in(path, Takes(subject.signature, subject.manifest.get("processor") or {}))
+
+
+def from_items(subject: Subject, items: Sequence[Item], count: int) -> Feeds:
+    """The first `count` texts. Photos and recordings differ in size, so of those only the first."""
+    processor = processor_for(subject.model, items[0].read()) if subject.model else None
+    return tensors_of(items[: 1 if items[0].file else count], processor, subject.signature)
 
 
 def _batched_inputs(signature: Signature, feeds: Feeds) -> list[str]:

@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ilc import display
+from ilc.data.items import Item
 from ilc.measure import inputs as made
 from ilc.measure import profilers
 from ilc.measure.bench import chosen_inputs, latency_figures, try_out
@@ -24,7 +26,7 @@ from ilc.measure.verdict import Verdict, draw_verdict
 from ilc.pipeline.options import PathLike
 from ilc.runtime.errors import InputError, OptionError, UnsupportedError
 from ilc.runtime.files import write_text
-from ilc.runtime.model import Model
+from ilc.runtime.model import Model, processor_for
 from ilc.runtime.runners.meters import Reading
 from ilc.runtime.signature import Feeds, check_feeds, dimension_values
 
@@ -80,7 +82,7 @@ def profile(
     """Measure `postprocess(model.run(preprocess(inputs)))`, and say which layer owns its latency.
 
     model        an artifact, a loaded model that nothing else is calling, or an .onnx file, which runs on ONNX Runtime
-    inputs       what `preprocess` takes; without one, {name: array} or a file. By default they are generated
+    inputs       what `preprocess` takes; without one, what `run` takes, or a file. By default they are generated
     preprocess   from `inputs` to {name: array}. It is called many times on the same object
     postprocess  from {name: array} to anything
     dims         sizes for generated inputs
@@ -98,23 +100,39 @@ def profile(
 
             dims = dict(dims or {})
             subject = one_step(subject, subject.model, dims.pop("past", None))
-        is_made_up = inputs is None and not preprocess
-        if not preprocess and (inputs is None or isinstance(inputs, str | os.PathLike)):
-            inputs = chosen_inputs(subject, inputs and Path(inputs), dims or {})
-        elif dims:
+        is_made_up, stages = inputs is None and not preprocess, {"preprocess": preprocess} if preprocess else {}
+        if dims and not is_made_up:
             raise OptionError("dims sizes generated inputs, so it cannot go with given ones")
-        feeds = preprocess(inputs) if preprocess else inputs
+        if not preprocess and (inputs is None or isinstance(inputs, str | os.PathLike)):
+            if items := inputs and made.items_for(subject, Path(inputs)):
+                inputs, stages = _as_given(items[0])
+            else:
+                inputs = chosen_inputs(subject, inputs and Path(inputs), dims or {})
+        feeds = _chained(stages.values())(inputs)
         if not isinstance(feeds, Mapping):
             giver = "preprocess must give" if preprocess else "inputs must be"
             raise InputError(f"{giver} a dict from input name to array, not a {type(feeds).__name__}")
+        if processor := subject.model and processor_for(subject.model, feeds):
+            stages[processor.stage], feeds = processor.tensors, processor.tensors(feeds)
         try_out(subject, feeds, is_made_up)
-        return _profile(subject, inputs, feeds, (preprocess, postprocess), seconds)
+        return _profile(subject, inputs, feeds, _Host(stages, postprocess), seconds)
 
 
-def _predictor(run: Function, before: Function | None, after: Function | None) -> Function:
-    if before and after:
-        return lambda x: after(run(before(x)))
-    return (lambda x: run(before(x))) if before else (lambda x: after(run(x))) if after else run
+@dataclass(frozen=True)
+class _Host:
+    before: Mapping[str, Function]  # by stage, in order
+    after: Function | None
+
+
+def _as_given(item: Item) -> tuple[Any, dict[str, Function]]:
+    """A photo or a recording is decoded in each call."""
+    return (item, {"decode": lambda each: each.read()}) if item.file else (item.read(), {})
+
+
+def _chained(functions: Iterable[Function | None]) -> Function:
+    """With no wrapper around a lone function, which would add to a small model's time."""
+    given = list(filter(None, functions))
+    return reduce(lambda first, second: lambda x: second(first(x)), given) if given else lambda x: x
 
 
 def _timed(function: Function | None, totals: list[float], position: int) -> Function | None:
@@ -127,40 +145,41 @@ def _timed(function: Function | None, totals: list[float], position: int) -> Fun
     return function and timed
 
 
-def _take_turns(
-    subject: Subject, given: Any, around: Sequence[Function | None], seconds: float
-) -> tuple[list[Times], Any, Reading]:
+def _take_turns(subject: Subject, given: Any, host: _Host, seconds: float) -> tuple[list[Times], Any, Reading]:
     """Plain calls and timed ones. For each round of the latter, a call's mean seconds: in all, in the timers,
-    before the model, after it, inside the runtime, and in each kernel."""
+    inside the runtime, after the model, in each stage before it, and in each kernel."""
     assert subject.meter
-    own, plain, rounds = [0.0, 0.0], [], list[Times]()
-    untimed = _predictor(subject.run, *around)
-    timed = _predictor(subject.run, *(_timed(each, own, n) for n, each in enumerate(around)))
+    own, plain, rounds = [0.0] * (1 + len(host.before)), [], list[Times]()
+    untimed = _chained([*host.before.values(), subject.run, host.after])
+    after, *before = (_timed(each, own, n) for n, each in enumerate((host.after, *host.before.values())))
+    timed = _chained([*before, subject.run, after])
     time_calls(untimed, given, min(seconds / 10, 0.2), 2)
     end = time.perf_counter() + seconds
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
         with subject.meter() as read:
-            own[:] = 0, 0
+            own[:] = [0] * len(own)
             times, reading = time_calls(timed, given, _TURN_SECONDS), read()
         plain.append(time_calls(untimed, given, _TURN_SECONDS))
         rounds.append(
-            np.array([times.sum(), reading.clock, *own, reading.inside, *reading.kernels.values()]) / len(times)
+            np.array([times.sum(), reading.clock, reading.inside, *own, *reading.kernels.values()]) / len(times)
         )
     return plain, np.array(rounds), reading
 
 
-def _profile(subject: Subject, given: Any, feeds: Feeds, around: Sequence[Function | None], seconds: float) -> Profile:
+def _profile(subject: Subject, given: Any, feeds: Feeds, around: _Host, seconds: float) -> Profile:
     plain, rounds, last = _take_turns(subject, given, around, seconds)
     # The middle half of the rounds. Means of the same calls add up, where medians would not.
     middle = np.argsort(rounds[:, 0] - rounds[:, 1])[len(rounds) // 4 : len(rounds) - len(rounds) // 4]
-    whole, clock, before, after, inside, *each = (rounds[middle].mean(0) * 1e3).tolist()
+    whole, clock, inside, after, *rest = (rounds[middle].mean(0) * 1e3).tolist()
+    before, each = dict(zip(around.before, rest, strict=False)), rest[len(around.before) :]
     means = np.array([times.mean() for times in plain])
     kernels = _kernels(subject, feeds, inside, replace(last, kernels=dict(zip(last.kernels, each, strict=True))))
     ceilings = None if "gpus" in subject.manifest.get("requires", {}) else measure_ceilings(subject.threads)
     ceilings = ceilings and raised_to_fit(ceilings, kernels)
     kernels = against_ceilings(kernels, ceilings) if ceilings else kernels
     compute = min(sum(kernel.ms for kernel in kernels), inside)
-    host = {"preprocess": before, "binding": max(whole - clock - before - after - inside, 0), "postprocess": after}
+    binding = max(whole - clock - sum(before.values()) - after - inside, 0)
+    host = {"preprocess": 0.0, **before, "binding": binding, "postprocess": after}
     layers = {"compute": compute, "runtime": inside - compute, "host": sum(host.values())}
     batches = _sweep_batches(subject, feeds, seconds)
     return Profile(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ilc.measure.kernels import Kernel
-from ilc.measure.reports.summaries import duration
+from ilc.measure.reports.summaries import duration, is_image_preprocessing
 from ilc.measure.subjects import ONNX_FILE
 
 # A smaller gain is within the noise of a shared machine.
@@ -34,7 +34,8 @@ def draw_verdict(
     kernels: Sequence[Kernel],
     batches: Sequence[Mapping[str, Any]],
 ) -> Verdict:
-    total, own_code = sum(layers.values()), host["preprocess"] + host["postprocess"]
+    total, own_code = sum(layers.values()), sum(host.values()) - host["binding"]
+    stages = [name for name in host if name not in ("preprocess", "binding", "postprocess")]  # which are native code
     shares = {limit: sum(k.ms for k in kernels if k.limit == limit) / total for limit in ("compute", "memory")}
     candidates = {"host": own_code, "overhead": layers["runtime"] + host["binding"], "kernels": layers["compute"]}
     bound = max(candidates, key=candidates.__getitem__)
@@ -47,10 +48,14 @@ def draw_verdict(
 
     best = min(batches, key=lambda row: call_ms(row) / (row["batch"] or 1))
     gain = call_ms(batches[0]) / call_ms(best) * best["batch"] / batches[0]["batch"] if batches[1:] else None
-    helps, port = None if gain is None else gain >= _WORTH_BATCHING, layers["host"] / total
+    helps, port = (
+        None if gain is None else gain >= _WORTH_BATCHING,
+        (layers["host"] - sum(map(host.__getitem__, stages))) / total,
+    )
 
     causes = {
-        "host": f"your own preprocessing and postprocessing, which take {own_code / total:.0%}",
+        "host": f"{'the stages around the model' if stages else 'your own preprocessing and postprocessing'}, which "
+        f"take {own_code / total:.0%}",
         "overhead": f"per-call overhead: its kernels take only {layers['compute'] / total:.0%}",
         "compute": f"compute: {shares['compute']:.0%} is in kernels that arithmetic limits",
         "memory": f"memory: {shares['memory']:.0%} is in kernels that bandwidth limits",
@@ -66,13 +71,13 @@ def draw_verdict(
 
     advice = []
     if host["preprocess"] / total >= _LARGE_SHARE:
-        advice.append(f"Preprocessing takes {host['preprocess'] / total:.0%}. For images, compile it in with --image.")
+        advice.append(f"Preprocessing takes {host['preprocess'] / total:.0%}. Try --image, --tokenizer or --audio.")
     if host["postprocess"] / total >= _LARGE_SHARE:
         share = host["postprocess"] / total
         advice.append(f"Postprocessing takes {share:.0%}. It may compile in, with --top-k, --mean-pool or --nms.")
-    if (
-        prepost := sum(k.ms for k in kernels if k.nodes and k.nodes[0].startswith("glue/image/")) / total
-    ) >= _LARGE_SHARE:
+    if host.get("decode", 0) / total >= _LARGE_SHARE:
+        advice.append(f"Decoding the file takes {host['decode'] / total:.0%}. Store it smaller, or decode it ahead.")
+    if (prepost := sum(k.ms for k in kernels if is_image_preprocessing(k.nodes)) / total) >= _LARGE_SHARE:
         advice.append(f"The compiled preprocessing takes {prepost:.0%}. Decode the photos at a smaller size.")
     if helps and any(kernel.kind == "paged attention" for kernel in kernels):
         advice.append(f"Keep {best['batch']} requests open, if each token can take {duration(call_ms(best))}.")

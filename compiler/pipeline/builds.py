@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ilc.folders.locate import locate
 from ilc.pipeline.cache import fetch, find_slots
 from ilc.pipeline.options import CalibrationData, GivenInputs, GivenModel, Options, PathLike, Progress
 from ilc.runtime.errors import OptionError
@@ -63,11 +64,18 @@ def compile(
     self_check: bool = True,
     require_verified: bool = False,
     platform: str | Sequence[str] = (),
+    file: str | None = None,
+    plain: bool = False,
+    max_length: int | None = None,
+    audio: Mapping[str, Any] | None = None,
 ) -> Artifact:
     """Compile an ONNX model, check the result against it, and write one artifact for `load`.
 
+    model               an .onnx file; or a folder or "hf://OWNER/NAME[/FILE]", whose settings the arguments override
+    file                which of a folder's ONNX files
+    plain               take no settings from the folder
     output              defaults to `<stem>.<target>.ilc` in the working folder
-    calibration         real inputs: an .npz file, a folder, an iterable of {name: array}, or saved statistics
+    calibration         real inputs: a file, a folder, an iterable of texts or of feeds, or saved statistics
     calibration_method  "least-error" (the default), "percentile" or "max"
     save_statistics     a file that gets the calibration's statistics, for other targets
     keep_float          patterns for the names of nodes that must stay in float32
@@ -95,12 +103,16 @@ def compile(
     weights             a safetensors file, whose tensors replace the initializers of the same names
     cache               the folder of the build cache, or False for none
     preprocess          to take uint8 photos: a dict of resize, crop, interpolation, scale, mean, std, bgr and input
-    postprocess         a dict of top_k and labels; of mean_pool; of skip_padding;
+    postprocess         a dict of top_k, labels, softmax, sigmoid and keep_output; of mean_pool or pooling, and
+                        normalize; of skip_padding;
                         or of nms, boxes, min_score, max_per_class and labels
-    tokenizer           a tokenizer.json, which makes a decoder into an artifact that generates text
+    audio               to take sound: a dict of features and sample_rate, and for "log-mel" mels, fft, hop and seconds
+    tokenizer           a tokenizer.json, with which an encoder takes text and a decoder generates it
+    max_length          the most tokens of a text that an encoder reads
     context             the most tokens in a decoder's text; by default as many as the model takes, up to 4,096
     end_tokens          the tokens that end a text; by default the usual ones that the tokenizer has
     """
+    folder = locate(model, file)
     options = Options(
         target=target,
         output=output,
@@ -139,16 +151,19 @@ def compile(
         tokenizer=tokenizer,
         context=context,
         end_tokens=[end_tokens] if isinstance(end_tokens, str) else end_tokens,
+        max_length=max_length,
+        audio=audio,
+        folder=folder,
+        plain=plain,
     )
-    return build(model, [options], lambda name: None)[0]
+    return build(folder.model if folder else model, [options], lambda name: None)[0]
 
 
 def build(
     model: GivenModel, requests: Sequence[Options], progress: Progress, optional: Collection[str] = ()
 ) -> list[Artifact]:
     """The requests differ only in their targets and outputs. `optional` names options that no target need take."""
-    stem = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
-    paths = [Path(options.output or f"{stem}.{options.target}.ilc") for options in requests]
+    paths = [Path(options.output or f"{_stem(model, options)}.{options.target}.ilc") for options in requests]
     for path, options in zip(paths, requests, strict=True):
         options.check_outputs(path, model)
     progress("looking in the cache")
@@ -164,6 +179,12 @@ def build(
     return [each for each in built if each]
 
 
+def _stem(model: GivenModel, options: Options) -> str:
+    return (
+        options.folder.stem if options.folder else Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+    )
+
+
 def for_each_target(model: Path, names: Sequence[str], options: Options) -> list[Options]:
     names, given = list(dict.fromkeys(names)), Path(options.output) if options.output else None
 
@@ -174,7 +195,7 @@ def for_each_target(model: Path, names: Sequence[str], options: Options) -> list
             if names[1:]:
                 raise OptionError(f"several targets cannot all write {given}; give a folder, or a name with {{target}}")
             return given
-        return given / f"{model.stem}.{target}.ilc"
+        return given / f"{_stem(model, options)}.{target}.ilc"
 
     dumps = [Path(options.dump, name) if options.dump and names[1:] else options.dump for name in names]
     return [

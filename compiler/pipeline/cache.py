@@ -20,6 +20,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ilc import passes, runtime, targets
+from ilc.data import media
+from ilc.data.feeds import visible_files
+from ilc.folders.locate import Folder
 from ilc.pipeline.options import GivenModel, Options, PathLike, given_options
 from ilc.runtime import artifact, machine
 from ilc.runtime.errors import ArtifactError
@@ -33,7 +36,8 @@ if TYPE_CHECKING:
 
 LIMIT_BYTES = 10 * 2**30
 
-_TOOLS = ("cuda", "numpy", "onnx", "tensorrt", "tokenizers", "wasmtime", "ziglang")
+_TOOLS = ("cuda", "numpy", "onnx", "pillow", "soundfile", "tensorrt", "tokenizers", "wasmtime", "ziglang")
+_SAMPLE_FILES = (".npy", ".npz", *media.PHOTOS, *media.SOUNDS, *media.TEXTS)
 _GPU_TARGETS = ("cuda", "trt")
 
 
@@ -70,7 +74,7 @@ def find_slots(requests: Sequence[Options], is_lenient: bool) -> list[Slot | Non
         shared = [
             *(_code_digests(), _tool_versions(), machine.host(), machine.cpu_features()),
             *(_digest(first.calibration), _digest(first.inputs), first.weights and Path(first.weights).name),
-            _digest(first.tokenizer),
+            *(_digest(first.tokenizer), _folder_digest(first.folder), first.plain),
             *(first.recorded(), first.calibration_method, first.verify, first.require_verified),
             own | {"timing_cache": "timing_cache" in own},
             is_lenient and bool(own or first.asks_to_quantize),
@@ -99,7 +103,7 @@ def _digest(data: object) -> object:
         path = Path(data)
         if not path.is_dir():  # a lone array is known by its file's name
             return [path.name, file_digest(path)] if path.is_file() else _refuse()
-        files = sorted(each for each in path.rglob("*") if each.suffix.lower() in (".npy", ".npz") and each.is_file())
+        files = (each for each in visible_files(path) if each.suffix.lower() in _SAMPLE_FILES)
         return [[each.relative_to(path).as_posix(), file_digest(each)] for each in files]
     if isinstance(data, np.ndarray) and not data.dtype.hasobject:
         return [data.dtype.str, data.shape, hashlib.sha256(data.tobytes()).hexdigest()]
@@ -110,6 +114,10 @@ def _digest(data: object) -> object:
     if isinstance(data, list | tuple):
         return {"samples": [_digest(each) if isinstance(each, dict) else _refuse() for each in data]}
     return None if data is None else _refuse()
+
+
+def _folder_digest(folder: Folder | None) -> object:
+    return folder and [folder.name, folder.file, *([x.shown, file_digest(x.path)] for x in folder.beside.values())]
 
 
 def _refuse() -> object:

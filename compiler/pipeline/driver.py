@@ -30,8 +30,10 @@ def compile_each(
     targets = [find_target(options.target) for options in requests]
     requests = _narrowed(targets, requests, optional)
     settings = list(map(_settings, targets, requests))
-    source = read_model(model, requests[0].weights, requests[0].preprocess, progress)
-    front_end = front_ends.for_options(source, requests[0])
+    source = read_model(model, requests[0].weights, progress)
+    with step("reading the model", progress):
+        front_end = front_ends.for_options(source, requests[0])
+    requests = list(map(front_end.settle, requests))
     targets = list(map(front_end.retarget, targets))
     for number, (path, _) in wanted.items():
         requests[number].check_outputs(path, model, [source.folder / name for name in source.data_files])

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ilc.folders.locate import Folder
 from ilc.pipeline import prepost_options
-from ilc.runtime.errors import OptionError
+from ilc.runtime.errors import OptionError, check_number
 from ilc.runtime.signature import Feeds
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ RANGE_METHODS = ("least-error", "percentile", "max")
 PathLike = str | os.PathLike[str]
 GivenModel: TypeAlias = "PathLike | onnx.ModelProto"
 GivenInputs = PathLike | Feeds | Iterable[Feeds]
-CalibrationData = PathLike | Feeds | Iterable[Feeds | NDArray[Any]]
+CalibrationData = PathLike | Feeds | Iterable[Feeds | NDArray[Any] | str]
 Progress = Callable[[str], None]
 
 _TYPES: list[tuple[tuple[str, ...], Any, str]] = [
@@ -45,32 +46,39 @@ class Options:
     """The arguments of `ilc.compile`."""
 
     target: str
-    output: PathLike | None
-    calibration: CalibrationData | None
-    calibration_method: str | None
-    save_statistics: PathLike | None
-    keep_float: Sequence[str]
-    max_error: float | None
-    dims: DimOptions
-    shapes: ShapeOptions
-    freeze_defaults: bool
-    for_target: Mapping[str, Any]  # each target checks its own
-    inputs: GivenInputs | None
-    verify: bool
-    require_verified: bool
-    self_check: bool
-    dump: PathLike | None
-    weights: PathLike | None
-    cache: PathLike | bool
-    preprocess: Mapping[str, Any] | None
-    postprocess: Mapping[str, Any] | None
-    tokenizer: PathLike | None
-    context: int | None
-    end_tokens: Sequence[str]
+    output: PathLike | None = None
+    calibration: CalibrationData | None = None
+    calibration_method: str | None = None
+    save_statistics: PathLike | None = None
+    keep_float: Sequence[str] = ()
+    max_error: float | None = None
+    dims: DimOptions = field(default_factory=dict)
+    shapes: ShapeOptions = field(default_factory=dict)
+    freeze_defaults: bool = False
+    for_target: Mapping[str, Any] = field(default_factory=dict)  # each target checks its own
+    inputs: GivenInputs | None = None
+    verify: bool = True
+    require_verified: bool = False
+    self_check: bool = True
+    dump: PathLike | None = None
+    weights: PathLike | None = None
+    cache: PathLike | bool = True
+    preprocess: Mapping[str, Any] | None = None
+    postprocess: Mapping[str, Any] | None = None
+    audio: Mapping[str, Any] | None = None
+    tokenizer: PathLike | None = None
+    max_length: int | None = None
+    context: int | None = None
+    end_tokens: Sequence[str] = ()
+    folder: Folder | None = None  # until its settings have joined these
+    plain: bool = False  # they never do
 
     def __post_init__(self) -> None:
-        for stage in ("preprocess", "postprocess"):
-            object.__setattr__(self, stage, prepost_options.checked(stage, getattr(self, stage)))
+        is_whole = not self.folder or self.plain
+        for stage in prepost_options.STAGES:
+            object.__setattr__(self, stage, prepost_options.checked(stage, getattr(self, stage), is_whole))
+        if self.max_length is not None:
+            check_number("--max-length", self.max_length, Integral, 1)
         check_max_error(self.max_error)
         for names, kind, description in _TYPES:
             for name in names:
@@ -88,12 +96,10 @@ class Options:
             raise OptionError("--max-error cannot be enforced with --no-verify; drop one of them")
         if self.require_verified and not self.verify:
             raise OptionError("--require-verified cannot be met with --no-verify; drop one of them")
-        if self.tokenizer is None and (self.context is not None or self.end_tokens):
+        if is_whole and self.tokenizer is None and (self.context is not None or self.end_tokens):
             raise OptionError("--context and --end-token are for decoders; give --tokenizer too")
-        if self.tokenizer is not None and (self.dims or self.shapes or self.postprocess or self.preprocess is not None):
-            raise OptionError(
-                "--dim, --shape, preprocessing and postprocessing do not go with --tokenizer; --context sets the length"
-            )
+        if is_whole and self.tokenizer is None and self.max_length:
+            raise OptionError("--max-length is for encoders that take text; give --tokenizer too")
 
     @property
     def asks_to_quantize(self) -> bool:
@@ -109,6 +115,9 @@ class Options:
             (self.weights, "the weights"),
             (self.tokenizer, "the tokenizer"),
         ]
+        others += (
+            [(each.path, "one of the model's files") for each in self.folder.beside.values()] if self.folder else []
+        )
         taken = {os.path.realpath(path): role for path, role in others if isinstance(path, str | os.PathLike)}
         for path in map(Path, filter(None, (output, self.save_statistics, self.for_target.get("timing_cache")))):
             if os.path.isdir(path):
@@ -127,6 +136,7 @@ class Options:
             "max_error": None if self.max_error is None else float(self.max_error),
             "preprocess": self.preprocess,
             "postprocess": self.postprocess,
+            **{name: value for name in ("audio", "max_length") if (value := getattr(self, name))},
             **({} if self.self_check else {"self_check": False}),
         } | ({"context": self.context, "end_tokens": list(self.end_tokens)} if self.tokenizer else {})
 

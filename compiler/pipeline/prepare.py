@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Graph
@@ -12,7 +12,6 @@ from ilc.passes.onnx_io.checkpoint import with_weights
 from ilc.passes.onnx_io.load import load_graph
 from ilc.passes.onnx_io.save import to_files
 from ilc.passes.onnx_io.source import Source, read_source
-from ilc.passes.prepost.images import Image, preprocessing
 from ilc.passes.quantization.layers import stored_types
 from ilc.passes.quantization.rules import Rules
 from ilc.passes.shapes.dimensions import DimOptions, ShapeOptions
@@ -23,6 +22,9 @@ from ilc.runtime.errors import CompilerError, Error
 from ilc.runtime.files import needing_room, replacing
 from ilc.runtime.signature import Feeds
 from ilc.targets.target import Target
+
+if TYPE_CHECKING:
+    from ilc.pipeline.job import Job
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class FrontEnd:
     )
     # Realistic inputs that a finished artifact can make by itself.
     own_samples: Callable[[Archive], list[Feeds] | None] = lambda archive: None
+    # The options with what the model's own files add to them.
+    settle: Callable[[Options], Options] = lambda options: options
+    # What it adds to an artifact that has passed its checks.
+    finish: Callable[["Job", Archive], Archive] = lambda job, archive: archive
 
 
 @dataclass(frozen=True)
@@ -71,13 +77,9 @@ def dump(folder: PathLike, files: Mapping[str, bytes | memoryview]) -> None:
             file.write(data)
 
 
-def read_model(
-    model: GivenModel, weights: PathLike | None, preprocess: Mapping[str, Any] | None, progress: Progress
-) -> Source:
+def read_model(model: GivenModel, weights: PathLike | None, progress: Progress) -> Source:
     with step("reading the model", progress):
         source = read_source(model)
-        if preprocess is not None:
-            source = replace(source, before=preprocessing(source.model.graph, Image(**frozen(preprocess))))
         return source if weights is None else with_weights(source, Path(weights))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ilc.runtime.errors import OptionError
+from ilc.runtime.processors.audio import LEAST_RATE, MOST_RATE
 
 
 def _whole(value: Any) -> int:
@@ -41,6 +42,18 @@ def _numbers(value: Any) -> list[float]:
     return list(map(_number, np.ravel(value) if np.size(value) else [None]))
 
 
+def _features(value: Any) -> str:
+    if value not in (known := ("waveform", "normalized", "log-mel")):
+        raise ValueError(f"one of {', '.join(known)}")
+    return str(value)
+
+
+def _rate(value: Any) -> int:
+    if not LEAST_RATE <= _whole(value) <= MOST_RATE:
+        raise ValueError(f"from {LEAST_RATE} to {MOST_RATE} Hz")
+    return int(value)
+
+
 def _labels(value: Any) -> list[str]:
     names = read_labels(Path(value)) if isinstance(value, str | os.PathLike) else value
     if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
@@ -53,30 +66,57 @@ PREPROCESS: Checks = {"input": str, "resize": _size, "crop": _size, "interpolati
 PREPROCESS |= {"mean": _numbers, "std": _numbers, "bgr": bool}
 POSTPROCESS: Checks = {"output": str, "top_k": _whole, "labels": _labels, "mean_pool": bool, "nms": _share}
 POSTPROCESS |= {"boxes": str, "softmax": bool, "min_score": _share, "max_per_class": _whole, "skip_padding": bool}
-_HEADS = {"top_k": {"labels", "softmax"}, "mean_pool": set(), "nms": {"labels", "boxes", "min_score", "max_per_class"}}
-_HEADS |= {"skip_padding": set()}
+POSTPROCESS |= {"sigmoid": bool, "keep_output": bool, "pooling": str, "normalize": bool}
+AUDIO: Checks = {
+    "features": _features,
+    "sample_rate": _rate,
+    **dict.fromkeys(("mels", "fft", "hop", "seconds"), _whole),
+}
+STAGES = {"preprocess": PREPROCESS, "postprocess": POSTPROCESS, "audio": AUDIO}
+# Each kind of postprocessing, and the settings that go with it.
+HEADS = {
+    "top_k": {"labels", "softmax", "sigmoid", "keep_output"},
+    "mean_pool": {"normalize"},
+    "pooling": {"normalize"},
+    "skip_padding": set(),
+    "nms": {"labels", "boxes", "min_score", "max_per_class"},
+}
+# On by default, so that False says something.
+DECLINABLE = ("softmax", "normalize")
 
 
-def checked(stage: str, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+def checked(stage: str, given: Mapping[str, Any] | None, is_whole: bool = True) -> dict[str, Any] | None:
+    """Unless they are whole, a folder may still add to them."""
     if given is None:
         return None
-    checks, settings = PREPROCESS if stage == "preprocess" else POSTPROCESS, {}
+    checks, settings = STAGES[stage], {}
     if not isinstance(given, Mapping) or given.keys() - checks.keys():
         raise OptionError(f"{stage} must be a dict with keys from {', '.join(checks)}, not {given!r}")
     for name, value in given.items():
-        if value is None or (value is False and name != "softmax"):
+        if value is None or (value is False and name not in DECLINABLE):
             continue
         try:
             settings[name] = checks[name](value)
         except ValueError as error:
             raise OptionError(f"{name.replace('_', '-')} takes {error}, not {value!r}") from error
-    if stage == "postprocess":
-        if len(heads := settings.keys() & _HEADS.keys()) != 1:
-            raise OptionError("postprocessing takes exactly one of --top-k, --mean-pool, --skip-padding and --nms")
-        if unused := settings.keys() - _HEADS[min(heads)] - heads - {"output"}:
+    if stage == "postprocess" and is_whole:
+        if len(heads := settings.keys() & HEADS.keys()) != 1:
+            raise OptionError(
+                "postprocessing takes exactly one of --top-k, --mean-pool, --pooling, --skip-padding and --nms"
+            )
+        if unused := settings.keys() - HEADS[min(heads)] - heads - {"output"}:
             raise OptionError(f"--{min(unused)} does not go with --{min(heads)}".replace("_", "-"))
+        if settings.get("softmax") and settings.get("sigmoid"):
+            raise OptionError("--softmax does not go with --sigmoid")
         if settings.get("boxes") == "centers":
             settings["boxes"] = "centres"
+    if (
+        stage == "audio"
+        and is_whole
+        and settings.get("features") != "log-mel"
+        and settings.keys() - {"features", "sample_rate"}
+    ):
+        raise OptionError('mels, fft, hop and seconds go only with the features "log-mel"')
     return dict(sorted(settings.items()))
 
 

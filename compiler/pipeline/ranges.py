@@ -9,7 +9,7 @@ from functools import partial
 from ilc.checking.oracles import RUNTIME, Oracle, Refusal, oracles
 from ilc.data import samples
 from ilc.data.sample_sizes import repair
-from ilc.passes.ir.graph import Graph
+from ilc.passes.ir.graph import Graph, Mark
 from ilc.passes.ir.sizes import leaves
 from ilc.passes.onnx_io.signature import signature_of
 from ilc.passes.onnx_io.source import Source
@@ -17,6 +17,8 @@ from ilc.runtime.errors import OptionError, some
 from ilc.runtime.signature import Dimension, Signature
 
 _BATCH, _LENGTH = Dimension(1, 8, 32), Dimension(1, 128, 512)
+# Before compiled preprocessing. Only photos of one size can share a batch, and a phone's have 4,032 pixels a side.
+_PHOTO_BATCH, _PHOTO_SIDE = Dimension(1, 1, 4), Dimension(1, 512, 4096)
 _LONGEST_TRIED = 4100  # just past the common tables. Attention takes gigabytes from here on
 
 
@@ -27,6 +29,7 @@ def choose_ranges(source: Source, graph: Graph, screen: Callable[[dict[str, Dime
     """
     signature = signature_of(graph)
     guesses = {name: _guess(graph, name, signature) for name, each in graph.dimensions.items() if each.typical is None}
+    guesses |= {name: guess for name, guess in _for_photos(source, graph, signature).items() if name in guesses}
     if unclear := [name for name, guess in guesses.items() if guess is None]:
         flags = some((f"--dim {name}=MIN:TYPICAL:MAX" for name in unclear), " ")
         raise OptionError(
@@ -60,6 +63,16 @@ def choose_ranges(source: Source, graph: Graph, screen: Callable[[dict[str, Dime
     chosen = ((name, graph.dimensions[name]) for name in guesses)
     flags = " ".join(f"--dim {name}={each.min}:{each.typical}:{each.max}" for name, each in chosen)
     return [f"ranges were chosen as if by {flags}"] if guesses else []
+
+
+def _for_photos(source: Source, graph: Graph, signature: Signature) -> dict[str, Dimension]:
+    """If they are resized to one size, so that the rest of the model does not grow with them."""
+    photos = (spec for spec in signature.inputs if source.before and spec.name in source.before.reads)
+    batch, *sides = next((spec.shape or () for spec in photos), [None])[:3]
+    inside = (x for node in graph.nodes if Mark.PREPOST not in node.marks for x in node.inputs if x is not None)
+    if not sides or any(leaf.label in sides for x in inside for size in x.shape or () for leaf in leaves(size)):
+        return {}
+    return {str(batch): _PHOTO_BATCH} | dict.fromkeys(map(str, sides), _PHOTO_SIDE)
 
 
 def _is_length(label: str) -> bool:

@@ -1,6 +1,7 @@
 """`ilc verify`: checks a finished artifact again, on this machine."""
 
 import math
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 from ilc.checking.baseline import take_baseline
 from ilc.checking.verify import Verification, verify_archive
 from ilc.data.feeds import read_samples
+from ilc.data.items import MOST_CHECKED, Takes, evenly_spaced, items_in, tensors_of
+from ilc.folders.locate import HUB, locate
 from ilc.passes.ir.discontinuities import selects_sizes
 from ilc.passes.onnx_io.signature import signature_of
 from ilc.passes.prepost.postprocessing import Postprocess, attach, postprocessing
@@ -17,15 +20,25 @@ from ilc.pipeline.options import check_max_error
 from ilc.pipeline.prepare import frozen, read_model, step
 from ilc.runtime import artifact
 from ilc.runtime.errors import MachineError, MismatchError, OptionError
-from ilc.runtime.signature import Signature
+from ilc.runtime.processors.loading import start_processor
+from ilc.runtime.runners import LoadOptions
+from ilc.runtime.signature import Feeds, Signature
 
 
 def _names(signature: Signature) -> list[list[str]]:
     return [[spec.name for spec in side] for side in (signature.inputs, signature.outputs)]
 
 
+def _samples(path: Path, archive: artifact.Archive) -> list[Feeds]:
+    signature, record = archive.signature, archive.manifest.processor or {}
+    if (items := items_in(path, Takes(signature, record, cuts_sound=True))) is None:
+        return read_samples(path, signature)
+    processor = start_processor(archive, LoadOptions(1)) if record.keys() & {"text", "audio"} else None
+    return [tensors_of([item], processor, signature) for item in evenly_spaced(items, MOST_CHECKED)]
+
+
 def verify_file(
-    path: Path, model: Path | None, inputs: Path | None, max_error: float | None, weights: Path | None
+    path: Path, model: str | None, inputs: Path | None, max_error: float | None, weights: Path | None
 ) -> dict[str, Any]:
     check_max_error(max_error)
     archive = artifact.read(path)
@@ -37,7 +50,9 @@ def verify_file(
     checkpoint = archive.manifest.source.get("weights")
     if weights is None and checkpoint and not (weights := path.parent / checkpoint).is_file():
         raise OptionError(f"{path} was compiled with {checkpoint}, which is not beside it. Give it with --weights.")
-    source = read_model(model or path.parent / name, weights, options.get("preprocess"), lambda name: None)
+    is_folder = model and (model.startswith(HUB) or os.path.isdir(model)) and not model.endswith(".onnx")
+    folder = locate(model, archive.manifest.source.get("folder", {}).get("file", name) if is_folder else None)
+    source = read_model(folder.model if folder else model or path.parent / name, weights, lambda name: None)
     with step("checking against the source", lambda name: None):
         front_end = for_artifact(source, archive)
         source = front_end.source
@@ -49,7 +64,7 @@ def verify_file(
             raise MismatchError(
                 f"{source.name} and {path} have different inputs or outputs; it was compiled from {name}"
             )
-        given = None if inputs is None else read_samples(inputs, signature)
+        given = None if inputs is None else _samples(inputs, archive)
         lossy = (archive.manifest.quantization or {"scales": "imported"})["scales"] != "imported"
         if lossy and not given:  # generated inputs would give an error with no limit
             with suppress(MachineError):

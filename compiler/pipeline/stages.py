@@ -48,7 +48,7 @@ def build(job: Job) -> Archive:
     finishing = (_drop_cuts, _add_postprocessing, _restore_random_draws, _finish_for_other_machines)
     for stage in (_refuse_if_wrong, *finishing, _record, _finish_for_gpu):
         built = stage(plan, built)
-    return built.archive
+    return job.front_end.finish(job, built.archive)
 
 
 @dataclass(frozen=True)

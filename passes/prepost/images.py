@@ -39,10 +39,18 @@ def _choose_input(graph: onnx.GraphProto, name: str | None) -> onnx.ValueInfoPro
     return fitting[0]
 
 
+def _channels_of_filters(graph: onnx.GraphProto, name: str) -> int | None:
+    convolutions = (node for node in graph.node if node.op_type == "Conv" and node.input[0] == name)
+    filters = {node.input[1] for node in convolutions if all(x.name != "group" or x.i == 1 for x in node.attribute)}
+    return next((each.dims[1] for each in graph.initializer if each.name in filters), None)
+
+
 def preprocessing(graph: onnx.GraphProto, image: Image) -> Processing:
     info = _choose_input(graph, image.input)
     dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
     batch, *rest = (x.dim_value if x.dim_value > 0 else x.dim_param or "?" for x in info.type.tensor_type.shape.dim)
+    if not {rest[0], rest[-1]} & {*_CHANNELS} and "channel" in str(rest[0]):  # as Optimum leaves it
+        rest[0] = _channels_of_filters(graph, info.name) or (len(image.mean) if image.mean[1:] else 3)
     is_first = rest[0] in _CHANNELS
     if "float" not in dtype.name or is_first == (rest[-1] in _CHANNELS):
         raise OptionError(

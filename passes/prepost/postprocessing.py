@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from ilc.runtime.errors import OptionError, some
 _FLOAT = TensorProto.FLOAT
 _LOGITS = ("Conv", "Gemm", "LogSoftmax", "MatMul")
 BOX_FORMS = ("corners", "centres", "yolo", "yolo-objectness")
+POOLINGS = ("mean", "cls", "max", "last")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,11 @@ class Postprocess:
     top_k: int | None = None
     softmax: bool | None = None
     labels: tuple[str, ...] = ()
-    mean_pool: bool = False
+    sigmoid: bool = False
+    keep_output: bool = False  # beside what `top_k` makes of it
+    mean_pool: bool = False  # the same as a `pooling` of "mean"
+    pooling: str | None = None
+    normalize: bool = True
     skip_padding: bool = False
     nms: float | None = None  # the overlap past which the worse of two boxes goes
     boxes: str | None = None
@@ -38,7 +44,8 @@ class Postprocess:
 
 
 def postprocessing(graph: Graph, settings: Postprocess) -> Processing:
-    heads = {_top_k: settings.top_k, _mean_pool: settings.mean_pool, _zero_padding: settings.skip_padding}
+    heads = {_top_k: settings.top_k, _pool: settings.mean_pool or settings.pooling}
+    heads |= {_zero_padding: settings.skip_padding}
     processing = next((head for head, is_set in heads.items() if is_set), _detections)(graph, settings, Writer("head"))
     if taken := set(processing.gives) & (graph.outputs.keys() - set(processing.reads) | {x.name for x in graph.inputs}):
         raise OptionError(f"the model has an input or another output called {min(taken)!r}; rename it")
@@ -122,26 +129,47 @@ def _top_k(graph: Graph, settings: Postprocess, w: Writer) -> Processing:
     count = shape_of(y)[-1]
     if settings.top_k not in range(1, count + 1):  # type: ignore[arg-type]
         raise OptionError(f"--top-k is {settings.top_k}, and {name!r} has {count} classes")
-    softmax = _needs_softmax(name, y) if settings.softmax is None else settings.softmax
-    scores, classes = w.TopK(w.Softmax(_floats(w, y)) if softmax else _floats(w, y), [settings.top_k], outputs=2)
+    softmax = not settings.sigmoid and _needs_softmax(name, y) if settings.softmax is None else settings.softmax
+    x = w.Cast(given := w.input(y.dtype), to=_FLOAT)
+    x = w.Sigmoid(x) if settings.sigmoid else w.Softmax(x) if softmax else x
+    scores, classes = w.TopK(x, [settings.top_k], outputs=2)
     labels, names = _named(w, settings, classes, count)
-    return w.finish([name], labels | {"scores": scores, "classes": classes}, labels=names)
+    kept = {name: w.Identity(given)} if settings.keep_output else {}
+    return w.finish([name], labels | {"scores": scores, "classes": classes} | kept, labels=names)
 
 
-def _mean_pool(graph: Graph, settings: Postprocess, w: Writer) -> Processing:
+def _pool(graph: Graph, settings: Postprocess, w: Writer) -> Processing:
+    flag, mode = "--pooling" if settings.pooling else "--mean-pool", settings.pooling or "mean"
+    if mode not in POOLINGS:
+        raise OptionError(f"there is no pooling {mode!r}; choose from {', '.join(POOLINGS)}")
     name, y = _choose(
-        graph, settings.output, "--mean-pool needs floats of [batch, tokens, width]", lambda _, shape: len(shape) == 3
+        graph, settings.output, f"{flag} needs floats of [batch, tokens, width]", lambda _, shape: len(shape) == 3
     )
     rows = [x for x in graph.inputs if x.rank == 2]
-    masks = [x for x in rows if "mask" in x.name.lower()]
-    if masks[1:] or (rows[1:] and not masks):
-        raise OptionError(f"--mean-pool needs one input with 'mask' in its name, among {[x.name for x in rows]}")
+    masks = [x for x in rows if "mask" in x.name.lower() and mode != "cls"]
+    if masks[1:] or (rows[1:] and not masks and mode != "cls"):
+        raise OptionError(f"{flag} needs one input with 'mask' in its name, among {[x.name for x in rows]}")
     states = _floats(w, y)
-    if masks:
-        states = w.Where(w.Unsqueeze(w.Greater(_floats(w, masks[0]), 0.0), [2]), states, 0.0)
-    total = w.ReduceSum(states, [1], keepdims=0)  # dividing by the count would not change the direction
-    length = w.Sqrt(w.ReduceSum(w.Mul(total, total), [1]))
-    return w.finish([name, *(x.name for x in masks)], {"embedding": w.Div(total, w.Max(length, 1e-12))})
+    is_real = w.Unsqueeze(w.Greater(_floats(w, masks[0]), 0.0), [2]) if masks else None
+    pooled = _pooled(w, mode, states, is_real, settings.normalize)
+    if settings.normalize:
+        pooled = w.Div(pooled, w.Max(w.Sqrt(w.ReduceSum(w.Mul(pooled, pooled), [1])), 1e-12))
+    return w.finish([name, *(x.name for x in masks)], {"embedding": pooled})
+
+
+def _pooled(w: Writer, mode: str, states: str, is_real: str | None, is_direction: bool) -> Any:
+    if mode == "cls" or (mode == "last" and not is_real):
+        return w.Gather(states, 0 if mode == "cls" else -1, axis=1)
+    if mode == "max":
+        return w.ReduceMax(w.Where(is_real, states, -1e9) if is_real else states, [1], keepdims=0)
+    if mode == "last":  # the real token that has no other after it
+        is_real = w.And(is_real, w.Equal(w.CumSum(w.Cast(is_real, to=_FLOAT), 1, reverse=1), 1.0))
+    if not is_real:
+        return w.ReduceMean(states, [1], keepdims=0)
+    total = w.ReduceSum(w.Where(is_real, states, 0.0), [1], keepdims=0)
+    if is_direction:  # which dividing by the count would not change
+        return total
+    return w.Div(total, w.Max(w.ReduceSum(w.Cast(is_real, to=_FLOAT), [1], keepdims=0), 1.0))
 
 
 def _zero_padding(graph: Graph, settings: Postprocess, w: Writer) -> Processing:

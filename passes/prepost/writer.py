@@ -36,10 +36,18 @@ class Writer:
 
         return add
 
-    def input(self, dtype: Any, shape: Sequence[int | str] | None = None) -> str:
+    def input(self, dtype: Any, shape: Sequence[int | str] | None = None, name: str | None = None) -> str:
         element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self._graph.input.append(helper.make_tensor_value_info(f"input {len(self._graph.input)}", element, shape))
-        return str(self._graph.input[-1].name)
+        name = name or f"input {len(self._graph.input)}"
+        self._graph.input.append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def alone(self, name: str, y: str) -> onnx.ModelProto:
+        """As a model that joins no other, with one output of floats."""
+        self._graph.node.append(helper.make_node("Identity", [y], [name], self._name("Identity")))
+        model = self.finish([], {name: name}).model
+        model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        return model
 
     def finish(self, reads: Sequence[str], gives: Mapping[str, str], **more: Any) -> Processing:
         self._graph.output.extend(onnx.ValueInfoProto(name=name) for name in gives.values())

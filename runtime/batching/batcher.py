@@ -11,7 +11,7 @@ from typing import Self
 
 from ..errors import ArtifactError, OptionError, QueueFullError, check_number
 from ..forks import restart_in_forks
-from ..model import Model
+from ..model import Model, processor_for
 from ..signature import Feeds, check_feeds, read_signature
 from .independence import find_joiner
 from .rows import Outputs
@@ -87,7 +87,8 @@ class Batcher:
         self.close()
 
     def _submit(self, feeds: Feeds) -> Future[Outputs]:
-        arrays = check_feeds(self._signature, feeds)
+        processor = processor_for(self._joiner.model, feeds)
+        arrays = check_feeds(self._signature, processor.tensors(feeds) if processor else feeds)
         rows = self._joiner.rows_of(arrays)
         kind = self._joiner.kind_of(arrays) if rows else object()
         request = _Request(arrays, rows or self.max_batch, kind, time.monotonic() + self._wait)

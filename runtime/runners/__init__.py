@@ -45,6 +45,7 @@ class LoadOptions:
     contexts: int | None = None
     runtime_cache: Path | bool = False  # a folder; True is the usual one
     profile: str | None = None  # starts the runtime's own profiler. ONNX Runtime's files begin with this, on closing
+    self_check: bool = False  # for the programs that start later
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,14 @@ def start_runner(archive: Archive, options: LoadOptions) -> Runner:
         )
     except ImportError as error:
         raise ArtifactError(
-            f"{archive.path} needs a package that cannot be imported: {error}. {_way_out(name)}"
+            f"{archive.path} needs a package that cannot be imported: {error}. {install_advice(_EXTRAS.get(name))}"
         ) from error
     texts = archive.details.get("text_inputs")
     return _taking_strings(start, archive, options, texts) if texts else start(archive, options)
 
 
-def _way_out(runtime: str) -> str:
-    extra = _EXTRAS.get(runtime) if _LOADER == "ilc_runtime" else None
-    return f"Install it, or ilc-runtime's extra [{extra}]." if extra else "Install it."
+def install_advice(extra: str | None) -> str:
+    return f"Install it, or ilc-runtime's extra [{extra}]." if extra and _LOADER == "ilc_runtime" else "Install it."
 
 
 def _taking_strings(start: Start, archive: Archive, options: LoadOptions, texts: TextInputs) -> Runner:

@@ -30,7 +30,7 @@ def photos(data: Path, last_digits: str) -> Iterator[tuple[Feeds, int]]:
         yield {"pixel_values": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])}, int(path.name[:3])
 
 
-def _rows(path: Path) -> list[list[str]]:
+def table_rows(path: Path) -> list[list[str]]:
     return [line.split("\t") for line in path.read_text(encoding="utf-8-sig").splitlines()[1:] if line]
 
 
@@ -71,17 +71,17 @@ def load_task(model: str, data: Path) -> Task:
         )
 
     def calibration() -> Iterator[Feeds]:
-        return (_encode(model, row[0]) for row in _rows(data / "sst2_calib.tsv"))
+        return (_encode(model, row[0]) for row in table_rows(data / "sst2_calib.tsv"))
 
     if model != "minilm":
-        rows = _rows(data / "sst2_dev.tsv")
+        rows = table_rows(data / "sst2_dev.tsv")
         return Task(
             calibration,
             [_encode(model, row[0]) for row in rows],
             np.ravel,
             _classification([int(row[1]) for row in rows]),
         )
-    pairs = _rows(data / "stsb_test.tsv")[::2]
+    pairs = table_rows(data / "stsb_test.tsv")[::2]
 
     def similarity(found: Any, exact: Any) -> tuple[float, float]:
         ranks = _ranks(_cosines(found[::2], found[1::2])), _ranks([float(pair[2]) for pair in pairs])

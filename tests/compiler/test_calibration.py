@@ -89,7 +89,6 @@ def test_files_that_are_missing_cut_or_of_another_kind():
     for path, cause in (
         ("cut.npy", "cut short"),
         ("photos", "no .npz or .npy"),
-        ("photos/a.jpg", "must be decoded first"),
         ("notes.txt", "not an .npz"),
         ("no", "cannot read"),
     ):

@@ -150,3 +150,21 @@ def test_windows_in_one_and_three_axes(g):
     g.output(g.LpPool(line, kernel_shape=[3], p=3), g.AveragePool(cube, kernel_shape=[2] * 3, pads=[1] * 6))
     feeds = resized_feeds(g, t=5, d=2)
     assert_same(check(g).run(feeds), reference(g.model(), feeds))
+
+
+def test_the_fft_is_numpy_s_and_keeps_rows_apart(g):
+    wanted, forms = (
+        {},
+        [(400, 400, 1, 1), (512, 300, 1, 0), (315, 330, 1, 1), (2 * 49 * 3, 294, 2, 0), (8192, 8192, 1, 1)],
+    )
+    for count, given, parts, onesided in forms:
+        (x := g.rand(19, given, parts))[5, 7] = np.nan
+        name = g.DFT(g.given(x, ["rows", given, parts]), i64(count), onesided=onesided)
+        bins = np.fft.fft(x.astype(float) @ [1, 1j][:parts], count)[:, : count // 2 + 1 if onesided else count]
+        wanted[name] = np.stack([bins.real, bins.imag], 2)
+        g.output(name)
+    model = compiled(g)
+    assert sum(each["kind"] == "fft" for each in model.manifest["details"]["kernels"]) == len(forms)
+    for name, y in model.run(g.feeds).items():
+        assert np.isnan(y[5]).any(-1).all()
+        np.testing.assert_allclose(*(np.delete(each, 5, 0) for each in (y, wanted[name])), atol=1e-4)

@@ -106,10 +106,19 @@ def kernel_table(found: dict[str, Any], most: int | None = None) -> Table:
     return rows, ("time", "share", "kernel", "precision", "operations", "bytes", "ceiling", "nodes")
 
 
+def is_image_preprocessing(nodes: Sequence[str]) -> bool:
+    return bool(nodes) and nodes[0].startswith("glue/image/")
+
+
 def profile_rows(found: dict[str, Any]) -> list[display.Row]:
     total, rows = sum(found["layers_ms"].values()), []
+    pixels = sum(each["ms"] for each in found["kernels"] if is_image_preprocessing(each["nodes"]))
+    stages = {
+        "host": found["host_ms"],
+        "compute": {"features": pixels, "model": found["layers_ms"]["compute"] - pixels},
+    }
     for name, ms in found["layers_ms"].items():
-        parts = [f"{part} {duration(each)}" for part, each in found["host_ms"].items() if each and name == "host"]
+        parts = [f"{part} {duration(each)}" for part, each in stages.get(name, {}).items() if each]
         rows.append((name, f"{duration(ms)}  {ms / total:.1%}" + f"  ({', '.join(parts)})" * (len(parts) > 1)))
     check = f"an untimed call takes {duration(found['call_ms'])}, and timing it adds {found['profiling_overhead']:+.1%}"
     return [*rows, ("total", f"{duration(total)}; {check}")]

@@ -14,8 +14,9 @@ def trace_text(found: dict[str, Any]) -> str:
         return start + ms
 
     span(f"{found['path']} on {found['target']}", "call", 0, sum(layers.values()))
-    now = span("preprocess", "host", 0, host["preprocess"])
-    now = span("binding", "host", now, host["binding"])
+    now = 0.0
+    for stage in (name for name in host if name != "postprocess"):
+        now = span(stage, "host", now, host[stage])
     now = span("runtime", "runtime", now, layers["runtime"])
     for kernel in found["kernels"]:
         now = span(

@@ -1,4 +1,4 @@
-"""Einsum and Fourier transforms, as products."""
+"""Einsum as GEMMs, and Fourier transforms as an FFT or a GEMM."""
 
 from functools import reduce
 
@@ -10,14 +10,17 @@ from ilc.passes.shapes import signal_rules
 from ilc.passes.shapes.rules import replaced
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
-from ilc.targets.codegen.ir.program import Guard
-from ilc.targets.codegen.ir.scalars import F64, DType, Expr, Fault, apply, cast, equal, select, size
+from ilc.targets.codegen.ir.program import Guard, Scratch
+from ilc.targets.codegen.ir.scalars import F32, F64, DType, Expr, Fault, apply, cast, equal, select, size
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.lowering.operators.matmul import matmul
 from ilc.targets.codegen.lowering.table import NotLowered, operator
+from ilc.targets.codegen.routines import procedures
 
-# A transform is a GEMM with a matrix of its length squared: up to 270 MB at this one.
+# As a GEMM, a transform has a matrix of its length squared: up to 270 MB at this one.
 MAX_TRANSFORM = 4096
+# The lengths that get an FFT, if they have no prime factor over the last. Each thread needs 16 bytes a point and lane.
+_FFT_LENGTHS, _FFT_RADICES = range(128, 2**16 + 1), (2, 3, 5, 7)
 
 Labelled = tuple[View, list[str]]
 
@@ -80,8 +83,25 @@ def _roots_of_unity(b: Builder, count: Dim, dtype: DType) -> View:
     return b.store(View((count, 2), cast(select(size(part) > 0, apply("sin", angle), apply("cos", angle)), dtype)))
 
 
+def _is_smooth(count: int) -> bool:
+    return count == 1 or any(_is_smooth(count // radix) for radix in [r for r in _FFT_RADICES if count % r == 0][:1])
+
+
+def _fft(b: Builder, x: View, count: int, onesided: bool) -> View:
+    rows, given, parts = sizes.product(x.shape[:-2]), x.shape[-2], b.proven(x.shape[-1], "its last axis")
+    bins, inner = count // 2 + 1 if onesided else count, count // 2 if parts == 1 and count % 2 == 0 else count
+    tasks, work = sizes.ceil_divide(rows, b.isa.lanes), rows * inner * 5 * inner.bit_length()
+    roots = (_roots_of_unity(b, each, F32) for each in (count, inner))
+    result, arguments = b.empty(F32, (*x.shape[:-2], bins, 2)), (x, *roots, rows, given, parts, count, inner, bins)
+    return procedures.call(
+        b, "fft", result, tasks, work, *arguments, header="fft.h", room=Scratch("fft_scratch", (inner,))
+    )
+
+
 def _transform(b: Builder, x: View, count: Dim, inverse: bool, onesided: bool) -> View:
     """Of [..., sample, part] to [..., bin, part]. Samples past the end are zeros, and so are left out."""
+    if isinstance(count, int) and count in _FFT_LENGTHS and _is_smooth(count) and x.dtype == F32 and not inverse:
+        return _fft(b, x, count, onesided)
     if sizes.at_most(MAX_TRANSFORM + 1, count):
         raise NotLowered(f"it is supported up to a length of {MAX_TRANSFORM}")
     if not isinstance(count, int):

@@ -1,0 +1,1 @@
+"""The front end for models that take text, photos or sound."""
