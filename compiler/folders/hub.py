@@ -22,7 +22,7 @@ class _Repository:
 
     def files(self) -> Collection[str]:
         with self._asking() as hub:
-            if not hub.constants.HF_HUB_OFFLINE:
+            if not needed("huggingface_hub.constants", "hub", HUB).HF_HUB_OFFLINE:
                 return set(hub.list_repo_files(self.name, revision=self.revision))
             root = Path(hub.snapshot_download(self.name, revision=self.revision, allow_patterns=[]))
             return {path.relative_to(root).as_posix() for path in root.rglob("*")}

@@ -103,11 +103,14 @@ def _from_python(data: Any, processor: Processor, signature: Signature) -> Any:
 def _finish(processors: Processors, job: Job, archive: Archive) -> Archive:
     (record, stored), programs = processors.settled(archive.signature), dict(archive.manifest.programs)
     entries = {record["text"]["entry"]: as_entry(stored.encode())} if stored else {}
+    notes = list(archive.manifest.notes)
     for name, built in (build_programs(processors.audio, job) if processors.audio else {}).items():
         program = built.manifest.programs[MAIN]
         moved = (replace(x, files={file: f"{name}.{y}" for file, y in x.files.items()}) for x in program.variants)
         programs[name] = replace(program, variants=tuple(moved))
         entries |= {f"{name}.{entry}": data for entry, data in built.entries.items()}
+        reason = job.options.verify and (built.manifest.verification or {})["reason"]
+        notes += [f"the {name} program: {x}" for x in (*built.manifest.notes, *[f"not verified: {reason}"] * bool(reason))]
     described = {**archive.manifest.entries, **describe_entries(entries)}
-    manifest = replace(archive.manifest, processor=record or None, programs=programs, entries=described)
+    manifest = replace(archive.manifest, processor=record or None, programs=programs, entries=described, notes=notes)
     return replace(archive, manifest=manifest, entries={**archive.entries, **entries})
