@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from . import artifact
-from .errors import ArtifactError, InputError, MismatchError, OptionError, check_number
+from .errors import ArtifactError, InputError, MismatchError, OptionError, check_number, some
 from .generation.sampling import sampler
 from .generation.stream import Generation
 from .labels import labelled, labelled_spec
 from .machine import usable_cores
 from .manifest import flattened
+from .processors import HOW_TO_TAKE, Processor
 from .runners import CLOSED, Call, LoadOptions, Runner, start_runner
 from .self_check import self_check_fault
 from .signature import Feeds, check_feeds
@@ -22,14 +23,9 @@ from .units import byte_count
 
 if TYPE_CHECKING:
     from .generation.decoder import Decoder
-    from .processors import Processor
 
 MAX_THREADS = 256
 _REMEMBERED_SHAPES = 256
-_RAW_INPUTS = {
-    "text": "Compile an encoder from its folder, or with --tokenizer. A decoder has `generate`.",
-    "audio": "Compile the model from its folder, or with --audio.",
-}
 
 
 class Model:
@@ -131,14 +127,19 @@ def parts_of(model: Model) -> tuple[artifact.Archive, LoadOptions, Runner]:
     return model._archive, model._options, model._runner
 
 
-def processor_for(model: Model, feeds: object) -> "Processor | None":
+def processor_for(model: Model, feeds: object) -> Processor | None:
     """If the feeds are text or sound, and not the model's own inputs."""
     if not isinstance(feeds, Mapping) or feeds.keys() <= {spec.name for spec in model.inputs}:
         return None
     archive, options, _ = parts_of(model)
-    if not feeds.keys() & _RAW_INPUTS.keys() & (archive.manifest.processor or {}).keys():
-        if missing := feeds.keys() & _RAW_INPUTS.keys() - {spec.name for spec in model.inputs}:
-            raise InputError(f"{archive.path} does not take {min(missing)}. {_RAW_INPUTS[min(missing)]}")
+    if not feeds.keys() & HOW_TO_TAKE.keys() & (archive.manifest.processor or {}).keys():
+        if missing := feeds.keys() & HOW_TO_TAKE.keys() - {spec.name for spec in model.inputs}:
+            raise InputError(f"{archive.path} does not take {min(missing)}. {HOW_TO_TAKE[min(missing)]}.")
+        if kinds := HOW_TO_TAKE.keys() & (archive.manifest.processor or {}).keys():
+            known = some(repr(spec.name) for spec in model.inputs)
+            raise InputError(
+                f"unknown input among {some(map(repr, feeds))}. The model takes {min(kinds)!r}, or {known}."
+            )
         return None
     if not (started := model._processor):
         from .processors.loading import start_processor

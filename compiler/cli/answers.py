@@ -1,6 +1,6 @@
 """What `ilc run` prints for a text, a photo or a recording."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -12,10 +12,15 @@ from ilc.runtime.manifest import Json
 _LONGEST_SPAN = 30  # tokens in an extracted answer
 
 
-def answer(
-    outputs: Mapping[str, Any], processor: Json, tokens: Callable[[], Any], texts: Mapping[str, Any]
-) -> list[Row]:
-    """`outputs` are those of one item, with their batch axis. `tokens` gives its encoding, if it is text."""
+def answer(outputs: Mapping[str, Any], processor: Json, tokens: Any, texts: Mapping[str, Any]) -> list[Row]:
+    """`outputs` are those of one item, with their batch axis. `tokens` is its encoding, if it is text."""
+    if tokens is not None and tokens.overflowing:
+        cut = ("note", f"only {len(tokens)} tokens were read, and the rest was truncated")
+        return [*_rows(outputs, processor, tokens, texts), cut]
+    return _rows(outputs, processor, tokens, texts)
+
+
+def _rows(outputs: Mapping[str, Any], processor: Json, tokens: Any, texts: Mapping[str, Any]) -> list[Row]:
     names, is_text = outputs.get("labels", outputs.get("classes")), "text" in processor
     if "boxes" in outputs and names is not None and "scores" in outputs:
         found = zip(names, outputs["scores"], outputs["boxes"].astype(float).round(1).tolist(), strict=True)
@@ -23,12 +28,12 @@ def answer(
     if names is not None and "scores" in outputs and names.ndim == 2:
         return [(name, f"{score:.4f}") for name, score in zip(names[0], outputs["scores"][0], strict=True)]
     if names is not None and "scores" in outputs and names.ndim == 3 and is_text:
-        return _tags(names[0, :, 0], tokens(), texts, processor["text"])
+        return _tags(names[0, :, 0], tokens, texts, processor["text"])
     if "ctc" in processor and "logits" in outputs:
         kept = (processor["ctc"].get(str(n), "") for n, _ in groupby(outputs["logits"][0].argmax(-1).tolist()))
         return [("text", " ".join("".join(kept).split()))]
-    if {"start_logits", "end_logits"} <= outputs.keys() and is_text and texts.get("text_pair"):
-        return [("answer", _span(outputs["start_logits"][0], outputs["end_logits"][0], tokens(), texts["text_pair"]))]
+    if {"start_logits", "end_logits"} <= outputs.keys() and is_text and 1 in tokens.sequence_ids:
+        return _span(outputs["start_logits"][0], outputs["end_logits"][0], tokens, texts["text_pair"])
     return [(name, _values(y)) for name, y in outputs.items()]
 
 
@@ -43,15 +48,18 @@ def _tags(labels: Any, tokens: Any, texts: Mapping[str, Any], record: Json) -> l
     """A word has the label of its first token."""
     labels = labels[-len(tokens) :] if record["pads_left"] else labels
     rows: list[Row] = []
+    sides = texts.get("prompt", record["prompt"]) + texts["text"], texts.get("text_pair", "")
     for (side, word), places in groupby(range(len(tokens)), lambda n: (tokens.sequence_ids[n], tokens.word_ids[n])):
         if word is not None and (label := labels[next(places)]) != "O":
-            rows.append((label, texts["text_pair" if side else "text"][slice(*tokens.word_to_chars(word, side))]))
+            rows.append((label, sides[side][slice(*tokens.word_to_chars(word, side))]))
     return rows or [("no tags", "")]
 
 
-def _span(starts: Any, ends: Any, tokens: Any, context: str) -> str:
+def _span(starts: Any, ends: Any, tokens: Any, context: str) -> list[Row]:
     places = np.flatnonzero(np.array(tokens.sequence_ids) == 1)
     lengths = places - places[:, None]
     scores = np.where((lengths >= 0) & (lengths < _LONGEST_SPAN), starts[places, None] + ends[places], -np.inf)
     first, last = places[list(np.unravel_index(scores.argmax(), scores.shape))]
-    return context[tokens.offsets[first][0] : tokens.offsets[last][1]]
+    total = sum(np.logaddexp.reduce(each[places]) for each in (starts, ends))
+    text, score = context[tokens.offsets[first][0] : tokens.offsets[last][1]], np.exp(scores.max() - total)
+    return [("answer", text), ("score", f"{score:.4f}")]

@@ -59,7 +59,7 @@ _POSTPROCESS_OPTIONS = {
     "softmax": click.option(
         "--softmax/--no-softmax", default=None, help="Apply a softmax before --top-k.  [default: on for logits]"
     ),
-    "sigmoid": click.option("--sigmoid", is_flag=True, help="Apply a sigmoid instead, for independent labels."),
+    "sigmoid": click.option("--sigmoid", is_flag=True, help="Apply a sigmoid instead, or alone for a score."),
     "keep_output": click.option("--keep-output", is_flag=True, help="Also give the output that --top-k reads."),
     "labels": click.option("--labels", type=PATH, help="Names for the classes: a line each, or JSON."),
     "mean_pool": click.option("--mean-pool", is_flag=True, help="Give the normalized mean of the unmasked tokens."),

@@ -1,7 +1,7 @@
 """`ilc run`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from ilc import display
 from ilc.cli import report
 from ilc.cli.answers import answer
 from ilc.cli.terminal import PATH, artifact_argument, numbers, show
-from ilc.runtime.errors import InputError, OptionError
+from ilc.runtime.errors import InputError, OptionError, some
 from ilc.runtime.model import Model, parts_of
 from ilc.runtime.processors.rows import stacked
 from ilc.runtime.signature import Feeds, read_signature
@@ -32,6 +32,7 @@ _MOST_SHOWN = 10  # when the outputs are saved
 @click.argument("inputs", type=PATH, nargs=-1)
 @click.option("--text", "texts", multiple=True, help="A text to run on. Repeatable.")
 @click.option("--text-pair", "pairs", multiple=True, help="A second text, as for a reranker. Repeatable.")
+@click.option("--prompt", help="What goes before each text.  [default: the model's]")
 @click.option("--ids", metavar="1,0,20,...", help="Phoneme ids, for a Piper voice.")
 @click.option("-o", "--output", type=PATH, help="Save the outputs: .npz, .npy, .wav, .flac, .png or .jpg.")
 @click.option("--output-name", metavar="NAME", help="The output that a recording or a picture is made of.")
@@ -44,6 +45,7 @@ def run(
     inputs: tuple[Path, ...],
     texts: tuple[str, ...],
     pairs: tuple[str, ...],
+    prompt: str | None,
     ids: str | None,
     output: Path | None,
     threads: int | None,
@@ -67,12 +69,34 @@ def run(
         items = _items(path, takes, inputs, texts, pairs, ids)
         if output and output.resolve() in {each.resolve() for each in (path, *inputs, *_files(items or ()))}:
             raise OptionError(f"the output {output} is also an input of this command; give another name")
+        _check_output(model, output, items, saving["output_name"])
+        if prompt is not None and not (items and takes.processor.get("text")):
+            raise OptionError("--prompt goes with text, for a model that takes it")
         if items is None:
+            if takes.kind and not inputs:
+                raise OptionError(f"give a file of {takes.kind}{', or --text' if 'text' in takes.processor else ''}")
             outputs = model.run(read_feeds(inputs[0], takes.signature) if inputs else {})
             written = _save(output, outputs, model, **saving) if output else []
             show(display.together([report.results(outputs), *[display.table(written)] * bool(written)]))
         else:
-            _run_items(model, items, output, saving)
+            _run_items(model, items, {} if prompt is None else {"prompt": prompt}, output, saving)
+
+
+def _check_output(model: Model, path: Path | None, items: Sequence["Item"] | None, name: str | None) -> None:
+    """Before the work, which may be long."""
+    from ilc.data.outputs import PICTURE_FORMATS, SOUND_FORMATS
+
+    names, media = [spec.name for spec in model.outputs], PICTURE_FORMATS | SOUND_FORMATS
+    if name is not None and not (path and name in names):
+        raise OptionError(f"--output-name goes with -o, and takes one of {some(names)}")
+    if not (path and items):
+        return
+    if (suffix := path.suffix.lower()) not in (known := (".npz", ".npy", *media)):
+        raise OptionError(f"the name of {path} must end in one of {', '.join(known)}")
+    if suffix in media and len(items) > 1:
+        raise OptionError(f"{path} can hold one result, and there are {len(items)} inputs; run them one at a time")
+    if suffix == ".npy" and len(names) > 1 and name is None:
+        raise OptionError(f"{path} can hold one array. Name an .npz file, or choose with --output-name: {some(names)}")
 
 
 def _files(items: Sequence["Item"]) -> Iterator[Path]:
@@ -99,7 +123,7 @@ def _items(
     return [item for each in found for item in each or ()] or None
 
 
-def _results(model: Model, items: Sequence["Item"]) -> Iterator[tuple[Feeds, Outputs]]:
+def _results(model: Model, items: Sequence["Item"], shared: Feeds) -> Iterator[tuple[Feeds, Outputs]]:
     from ilc.data.items import naming
 
     step = _TEXTS_AT_ONCE if "text" in (model.manifest["processor"] or {}) else 1
@@ -108,21 +132,21 @@ def _results(model: Model, items: Sequence["Item"]) -> Iterator[tuple[Feeds, Out
         if any(feeds.keys() != each[0].keys() for feeds in each):
             raise InputError("some of the files hold pairs and some hold single texts; run them apart")
         with naming(group[0].name + " or one after it" * bool(group[1:])):
-            outputs = model.run({key: [x[key] for x in each] for key in each[0]} if step > 1 else each[0])
+            outputs = model.run({key: [x[key] for x in each] for key in each[0]} | {**shared} if step > 1 else each[0])
         for n, feeds in enumerate(each):
             yield feeds, {name: y[n : n + 1] for name, y in outputs.items()} if step > 1 else outputs
 
 
-def _run_items(model: Model, items: Sequence["Item"], output: Path | None, saving: Mapping[str, Any]) -> None:
-    from ilc.data.outputs import PICTURES, SOUNDS
-
-    if output and items[1:] and output.suffix.lower() in PICTURES | SOUNDS:
-        raise OptionError(f"{output} can hold one result, and there are {len(items)} inputs; run them one at a time")
+def _run_items(
+    model: Model, items: Sequence["Item"], shared: Feeds, output: Path | None, saving: Mapping[str, Any]
+) -> None:
+    """`shared` goes with every item."""
     processor, kept = model.manifest["processor"] or {}, []
-    encoder = cache(partial(_encoder, model))
-    for number, (item, (feeds, outputs)) in enumerate(zip(items, _results(model, items), strict=True)):
+    encode = _encoder(model) if "text" in processor else None
+    for number, (item, (feeds, outputs)) in enumerate(zip(items, _results(model, items, shared), strict=True)):
         if not output or number < _MOST_SHOWN:
-            rows = answer(outputs, processor, lambda feeds=feeds: encoder()(feeds)[0], feeds)  # type: ignore[misc]
+            tokens = encode({**feeds, **shared})[0] if encode else None
+            rows = answer(outputs, processor, tokens, {**shared, **feeds})
             heading = " | ".join(feeds.values()) if "text" in processor else item.name
             show(display.table([("input", heading)] * bool(items[1:]) + rows + [("", "")] * bool(items[1:])))
         kept += [outputs] * bool(output)
@@ -149,15 +173,13 @@ def _save(
     path: Path, outputs: Outputs, model: Model, output_name: str | None, sample_rate: int | None, limits: Any
 ) -> list[display.Row]:
     from ilc.data.feeds import write_arrays
-    from ilc.data.outputs import PICTURES, SOUNDS, write_picture, write_sound
+    from ilc.data.outputs import PICTURE_FORMATS, SOUND_FORMATS, write_picture, write_sound
 
-    if output_name is not None and output_name not in outputs:
-        raise OptionError(f"there is no output {output_name!r}; choose from {', '.join(outputs)}")
     if limits and (len(limits) != 2 or not 0 < abs(limits[1] - limits[0]) < np.inf):
         raise OptionError("--range takes two different numbers, such as -1,1")
-    if path.suffix.lower() in SOUNDS:
+    if path.suffix.lower() in SOUND_FORMATS:
         return [(path, write_sound(path, outputs, output_name, sample_rate or _own_rate(model)))]
-    if path.suffix.lower() in PICTURES:
+    if path.suffix.lower() in PICTURE_FORMATS:
         return [(path, write_picture(path, outputs, output_name, limits))]
     write_arrays(path, {output_name: outputs[output_name]} if output_name else outputs)
     return []

@@ -30,6 +30,8 @@ def read_samples(given: GivenInputs, signature: Signature) -> list[Feeds]:
 
 
 def read_feeds(path: Path, signature: Signature) -> dict[str, Any]:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder of no photos, recordings or texts; arrays must be given as one file")
     arrays = read_arrays(path)
     try:
         return conform_feeds(arrays, signature)

@@ -14,7 +14,7 @@ from ilc.data import media
 from ilc.data.feeds import visible_files
 from ilc.runtime.errors import InputError
 from ilc.runtime.manifest import Json
-from ilc.runtime.processors import AUDIO, SAMPLE_RATE, TEXT, TEXT_PAIR, Processor
+from ilc.runtime.processors import AUDIO, HOW_TO_TAKE, SAMPLE_RATE, TEXT, TEXT_PAIR, Processor
 from ilc.runtime.processors.audio import check_duration
 from ilc.runtime.processors.rows import limits_of
 from ilc.runtime.signature import Feeds, Signature, TensorSpec, check_feeds
@@ -24,8 +24,8 @@ MOST_CALIBRATING, MOST_CHECKED = 512, 32
 _CALIBRATING_SECONDS = 30
 _KINDS = {
     "photos": (media.PHOTOS, "Compile the model from its folder, or with --image and its --mean and --std"),
-    "sound": (media.SOUNDS, "Compile the model from its folder, or with --audio"),
-    "text": (media.TEXTS, "Compile the model from its folder, or with --tokenizer"),
+    "sound": (media.SOUNDS, HOW_TO_TAKE[AUDIO]),
+    "text": (media.TEXTS, HOW_TO_TAKE[TEXT]),
 }
 
 
@@ -56,8 +56,11 @@ class Takes:
 def items_in(path: Path, takes: Takes) -> list[Item] | None:
     """None if it holds arrays. Of a folder's other files, only those of the model's kind count."""
     files = visible_files(path) if path.is_dir() else [path]
-    found = {kind: [x for x in files if x.suffix.lower() in suffixes] for kind, (suffixes, _) in _KINDS.items()}
-    if any(file.suffix.lower() in (".npy", ".npz") for file in files) or not any(found.values()):
+    found = {kind: [x for x in files if x.suffix.lower() in known] for kind, (known, _) in _KINDS.items()}
+    suffixes = [file.suffix.lower() for file in files]
+    # An .npy file among photos or recordings holds their labels.
+    allowed = len(found[takes.kind]) if takes.kind in ("photos", "sound") else 0
+    if ".npz" in suffixes or suffixes.count(".npy") > allowed or not any(found.values()):
         if takes.kind and path.is_file() and not _starts_as_arrays(path):
             raise InputError(f"{path} is not named as {takes.kind} is: {', '.join(_KINDS[takes.kind][0])}, or .npz")
         return None
@@ -116,10 +119,12 @@ def _lines(path: Path, takes: Takes) -> list[Item]:
                 f"each line of {path} has a tab. Name it .tsv if it holds pairs, or else keep only the text"
             )
         return [Item(f"{path}, line {n}", partial(dict, {TEXT: line.strip()})) for n, line in lines.items()]
+    if any("embedding" in spec.name for spec in takes.signature.outputs):
+        raise InputError(f"{path} would be read as pairs, and the model embeds single texts. Give those in a .txt file")
     if odd := [n for n, row in cells.items() if len(row) != 2 or not all(row)]:
         raise InputError(f"line {odd[0]} of {path} is not two texts with a tab between. Single texts go in a .txt file")
     for column in zip(*list(cells.values())[1:], strict=True):
-        if all(re.fullmatch(r"[-+\d.,]+", cell) for cell in column):
+        if len(column) > 1 and all(re.fullmatch(r"[-+\d.,]+", cell) for cell in column):
             raise InputError(f"a column of {path} holds numbers, and not text. Keep only the text, in a .txt file")
     return [Item(f"{path}, line {n}", partial(dict, {TEXT: a, TEXT_PAIR: b})) for n, (a, b) in cells.items()]
 
@@ -128,7 +133,7 @@ def text_items(artifact: Path, takes: Takes, texts: Sequence[str], pairs: Sequen
     """For --text and --text-pair. One text goes with every pair."""
     if "text" not in takes.processor:
         way_out = "Give its phonemes with --ids" if "ids" in takes.processor else _KINDS["text"][1]
-        raise InputError(f"{artifact} does not take text. {way_out}. A decoder has `ilc generate`.")
+        raise InputError(f"{artifact} does not take text. {way_out}.")
     if pairs and len(texts) not in (1, len(pairs)):
         raise InputError(f"there are {len(texts)} of --text and {len(pairs)} of --text-pair; give one for each")
     feeds = [{TEXT: a, TEXT_PAIR: b} for a, b in zip(cycle(texts), pairs)] or [{TEXT: each} for each in texts]

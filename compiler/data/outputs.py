@@ -11,8 +11,8 @@ from ilc.data.feeds import Array
 from ilc.runtime.errors import OptionError, needed, some
 from ilc.runtime.files import replacing
 
-SOUNDS = {".wav": "WAV", ".flac": "FLAC"}
-PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+SOUND_FORMATS = {".wav": "WAV", ".flac": "FLAC"}
+PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
 # From black to white. The first that holds nearly every value, with a tenth to spare, is taken.
 _RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
@@ -28,7 +28,7 @@ def write_sound(path: Path, outputs: Mapping[str, Any], name: str | None, rate: 
     samples = samples.squeeze().astype(np.float32)
     samples, peak = samples.T if samples.shape[0] == 2 else samples, max(float(np.abs(samples).max()), 1)
     with replacing(path) as file:
-        soundfile.write(file, samples / peak, rate, "PCM_16", format=SOUNDS[path.suffix.lower()])
+        soundfile.write(file, samples / peak, rate, "PCM_16", format=SOUND_FORMATS[path.suffix.lower()])
     return f"{name}: {len(samples) / rate:.2f} s at {rate} Hz" + f", divided by its peak of {peak:.3g}" * (peak > 1)
 
 
@@ -48,7 +48,10 @@ def write_picture(path: Path, outputs: Mapping[str, Any], name: str | None, limi
         low, high = limits or ((0, 255) if planes.dtype == np.uint8 else _range_of(planes, name))
         pixels = ((planes.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
         how = f"{low:g} as black and {high:g} as white"
-    image, form = pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), PICTURES[path.suffix.lower()]
+    image, form = (
+        pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels),
+        PICTURE_FORMATS[path.suffix.lower()],
+    )
     if form == "JPEG" and image.mode == "RGBA":
         raise OptionError(f"{name!r} has an alpha channel, which JPEG cannot hold; name a .png file")
     with replacing(path) as file:

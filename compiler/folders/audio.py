@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ilc.folders.locate import CONFIG, TOKENIZER_CONFIG, VOCABULARY, VOICE
-from ilc.folders.settings import Reading, Settings, class_of, listed, preprocessor_of
+from ilc.folders.settings import Reading, Settings, class_of, listed, preprocessor_of, token_of
 
 _LOG_MEL = {"feature_size": "mels", "n_fft": "fft", "hop_length": "hop", "chunk_length": "seconds"}
 # They follow from the others, or apply only to padding, which is never given to the model.
@@ -66,8 +66,3 @@ def ctc_alphabet(reading: Reading) -> Settings:
     spelled = {n: "" if x == blank else " " if x == space else x for n, x in sorted(tokens.items())}
     reading.take(VOCABULARY, "CTC alphabet")
     return {"ctc": {str(n): x.lower() if config.get("do_lower_case") else x for n, x in spelled.items()}}
-
-
-def token_of(config: Settings, key: str, otherwise: str | None = None) -> Any:
-    found = config.get(key, otherwise)
-    return found["content"] if isinstance(found, dict) else found

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from ilc.runtime.errors import ModelError, OptionError
 HUB = "hf://"
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
 TOKENIZER, TOKENIZER_CONFIG, VOCABULARY = "tokenizer.json", "tokenizer_config.json", "vocab.json"
-MODULES, SENTENCE_CONFIG, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+MODULES, SENTENCE_CONFIG, SENTENCE_MODEL = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 POOLING, VOICE = "1_Pooling/config.json", "voice"  # Piper's settings, which are named after the model's file
-SENTENCE_FILES = (MODULES, SENTENCE_CONFIG, PROMPTS, POOLING)
+SENTENCE_FILES = (MODULES, SENTENCE_CONFIG, SENTENCE_MODEL, POOLING)
 _SETTINGS = (CONFIG, PREPROCESSOR, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY, *SENTENCE_FILES)
 
 _USUAL = ("model.onnx", "onnx/model.onnx")
@@ -38,7 +43,8 @@ class Folder:
     @property
     def stem(self) -> str:
         own = PurePosixPath(self.file).stem
-        return self.name + own.removeprefix("model") if own.startswith("model") else own
+        parts = own.split("_")
+        return "_".join([self.name, *(part for part in parts if part != "model")]) if "model" in parts else own
 
     def read(self, name: str, kind: type = dict) -> Any:
         """Empty if there is no such file. A null counts as left out."""
@@ -69,6 +75,8 @@ def locate(model: object, file: str | None = None) -> Folder | None:
         return download(model, file)
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
         return on_disk(Path(model), file)
+    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w-]*", model) and not os.path.lexists(model):
+        raise ModelError(f"cannot read {model}: No such file or directory. For a model on the hub, write {HUB}{model}")
     if file is not None:
         raise OptionError(f"--file chooses among the ONNX files of a folder, and {model} is no folder")
     return None

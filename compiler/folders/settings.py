@@ -79,3 +79,8 @@ def class_of(config: Settings) -> str:
 
 def listed(config: Settings, keys: Iterable[str]) -> list[str]:
     return [f"{key}={reprlib.repr(config[key])}" for key in sorted(keys)]
+
+
+def token_of(config: Settings, key: str, otherwise: str | None = None) -> Any:
+    found = config.get(key, otherwise)
+    return found["content"] if isinstance(found, dict) else found

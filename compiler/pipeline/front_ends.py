@@ -1,5 +1,6 @@
 """Chooses the front end for a model. A new kind of model is named here, and nowhere else in the pipeline."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,9 +10,8 @@ from typing import Any
 from ilc.folders.audio import audio_settings, ctc_alphabet, voice_inputs
 from ilc.folders.heads import head_settings
 from ilc.folders.images import image_settings
-from ilc.folders.locate import TOKENIZER, TOKENIZER_CONFIG
 from ilc.folders.settings import Reading, declared_shape, required_inputs
-from ilc.folders.text import text_settings
+from ilc.folders.text import text_settings, tokenizer_of
 from ilc.generation import front_end as generation
 from ilc.passes.onnx_io.source import Source
 from ilc.passes.prepost.audio import Audio
@@ -47,17 +47,11 @@ def for_artifact(source: Source, archive: Archive) -> FrontEnd:
 
 
 def _from_folder(reading: Reading, options: Options) -> dict[str, Any]:
-    inputs, beside, tokenizer = reading.inputs, reading.folder.beside, options.tokenizer
+    """The options that change. Those that are left have no folder, since they lack nothing of it."""
+    inputs, tokenizer = reading.inputs, options.tokenizer
     has_cache = any(name.startswith("past") for name in inputs)
     if tokenizer is None and "input_ids" in inputs:
-        if TOKENIZER in beside and (takes_tokens(inputs) or (has_cache and "encoder_hidden_states" not in inputs)):
-            tokenizer = beside[TOKENIZER].path
-            reading.take(TOKENIZER, "tokenizer")
-        elif TOKENIZER in beside:
-            reading.decline(TOKENIZER, "the tokenizer", f"it takes no text. It needs more than tokens: {some(inputs)}")
-        elif TOKENIZER_CONFIG in beside:
-            way_out = f"it takes no text. Write a {TOKENIZER} with AutoTokenizer's save_pretrained"
-            reading.decline(TOKENIZER_CONFIG, "a tokenizer of the older kind", way_out)
+        tokenizer = tokenizer_of(reading, takes_tokens(inputs) or (has_cache and "encoder_hidden_states" not in inputs))
     if tokenizer and has_cache:
         return {"tokenizer": tokenizer, "folder": None}
     return {
@@ -79,6 +73,8 @@ def _for_settings(source: Source, options: Options, reading: Reading | None) -> 
         processors = processing.Processors(more=more | {**audio})
     if options.tokenizer is not None:
         text = text_settings(reading, bool(options.max_length)) if reading else {}
+        if options.max_length and options.max_length > (text.get("positions") or math.inf):
+            raise OptionError(f"--max-length is {options.max_length}, and the model has {text['positions']} positions")
         text |= {"max_length": options.max_length} if options.max_length else {}
         processors = replace(processors, tokenizer=read_tokenizer(Path(options.tokenizer)), text=text)
     return processing.front_end(_taking_photos(source, options.preprocess), processors)

@@ -79,6 +79,7 @@ HEADS = {
     "mean_pool": {"normalize"},
     "pooling": {"normalize"},
     "skip_padding": set(),
+    "sigmoid": {"keep_output"},
     "nms": {"labels", "boxes", "min_score", "max_per_class"},
 }
 # On by default, so that False says something.
@@ -100,10 +101,8 @@ def checked(stage: str, given: Mapping[str, Any] | None, is_whole: bool = True) 
         except ValueError as error:
             raise OptionError(f"{name.replace('_', '-')} takes {error}, not {value!r}") from error
     if stage == "postprocess" and is_whole:
-        if len(heads := settings.keys() & HEADS.keys()) != 1:
-            raise OptionError(
-                "postprocessing takes exactly one of --top-k, --mean-pool, --pooling, --skip-padding and --nms"
-            )
+        if len(heads := settings.keys() & HEADS.keys() - ({"sigmoid"} if "top_k" in settings else set())) != 1:
+            raise OptionError(f"postprocessing takes exactly one of --{', --'.join(HEADS)}".replace("_", "-"))
         if unused := settings.keys() - HEADS[min(heads)] - heads - {"output"}:
             raise OptionError(f"--{min(unused)} does not go with --{min(heads)}".replace("_", "-"))
         if settings.get("softmax") and settings.get("sigmoid"):

@@ -110,7 +110,9 @@ def _finish(processors: Processors, job: Job, archive: Archive) -> Archive:
         programs[name] = replace(program, variants=tuple(moved))
         entries |= {f"{name}.{entry}": data for entry, data in built.entries.items()}
         reason = job.options.verify and (built.manifest.verification or {})["reason"]
-        notes += [f"the {name} program: {x}" for x in (*built.manifest.notes, *[f"not verified: {reason}"] * bool(reason))]
+        notes += [
+            f"the {name} program: {x}" for x in (*built.manifest.notes, *[f"not verified: {reason}"] * bool(reason))
+        ]
     described = {**archive.manifest.entries, **describe_entries(entries)}
     manifest = replace(archive.manifest, processor=record or None, programs=programs, entries=described, notes=notes)
     return replace(archive, manifest=manifest, entries={**archive.entries, **entries})

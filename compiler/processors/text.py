@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
-from ilc.folders.locate import TOKENIZER
 from ilc.runtime.errors import OptionError
 from ilc.runtime.manifest import Json
 from ilc.runtime.processors.rows import limits_of
@@ -15,6 +14,7 @@ from ilc.runtime.processors.text import INPUTS
 from ilc.runtime.signature import Signature
 
 _USUAL_LENGTH = 512
+_BERT_SETTINGS = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -40,11 +40,16 @@ def text_record(tokenizer: Tokenizer, settings: Mapping[str, Any], signature: Si
         raise OptionError(f"{length} tokens leave no room for text beside the tokenizer's own {special}; allow more")
     own = Tokenizer.from_str(tokenizer.to_str())
     own.no_padding()
+    if isinstance(own.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        own.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
+    for key, attribute in _BERT_SETTINGS.items() if isinstance(own.normalizer, normalizers.BertNormalizer) else ():
+        if key in settings:
+            setattr(own.normalizer, attribute, bool(settings[key]))
     side = "left" if settings.get("truncation_side", truncation.get("direction")) == "left" else "right"
     own.enable_truncation(length, strategy=truncation.get("strategy", "longest_first"), direction=side)
     pad_id = tokenizer.token_to_id(settings["pad_token"]) if "pad_token" in settings else None
     record = {
-        "entry": TOKENIZER,
+        "entry": "tokenizer.json",
         "max_length": length,
         "pad_id": padding.get("pad_id", 0) if pad_id is None else pad_id,
         "pad_type_id": padding.get("pad_type_id", 0),

@@ -124,7 +124,7 @@ def _resample(w: Writer, x: str, places: str, old: Any, new: Any, reach: int) ->
     else:
         near = w.Add(w.Mul(w.Mul(w.Sub(w.Mul(d, 1.5), 2.5), d), d), 1.0)
         rest = w.Relu(w.Sub(2.0, d))
-        weights = w.Where(w.Less(d, 1.0), near, w.Mul(w.Mul(w.Mul(rest, rest), w.Sub(1.0, d)), 0.5))
+        weights = w.Where(w.Less(gaps, stretch), near, w.Mul(w.Mul(w.Mul(rest, rest), w.Sub(1.0, d)), 0.5))
     weights = w.Where(w.Less(taps, old), weights, 0.0)
     weights = w.Unsqueeze(w.Div(weights, w.ReduceSum(weights, [1])), [2, 3])
     rows = w.ReduceSum(w.Mul(w.Gather(x, w.Min(taps, w.Sub(old, 1)), axis=1), weights), [2], keepdims=0)

@@ -45,7 +45,7 @@ class Postprocess:
 
 def postprocessing(graph: Graph, settings: Postprocess) -> Processing:
     heads = {_top_k: settings.top_k, _pool: settings.mean_pool or settings.pooling}
-    heads |= {_zero_padding: settings.skip_padding}
+    heads |= {_zero_padding: settings.skip_padding, _sigmoid: settings.sigmoid}
     processing = next((head for head, is_set in heads.items() if is_set), _detections)(graph, settings, Writer("head"))
     if taken := set(processing.gives) & (graph.outputs.keys() - set(processing.reads) | {x.name for x in graph.inputs}):
         raise OptionError(f"the model has an input or another output called {min(taken)!r}; rename it")
@@ -136,6 +136,12 @@ def _top_k(graph: Graph, settings: Postprocess, w: Writer) -> Processing:
     labels, names = _named(w, settings, classes, count)
     kept = {name: w.Identity(given)} if settings.keep_output else {}
     return w.finish([name], labels | {"scores": scores, "classes": classes} | kept, labels=names)
+
+
+def _sigmoid(graph: Graph, settings: Postprocess, w: Writer) -> Processing:
+    name, y = _choose(graph, settings.output, "--sigmoid needs one output of floats", lambda _, shape: True)
+    scores = w.Sigmoid(w.Cast(given := w.input(y.dtype), to=_FLOAT))
+    return w.finish([name], {"scores": scores} | ({name: w.Identity(given)} if settings.keep_output else {}))
 
 
 def _pool(graph: Graph, settings: Postprocess, w: Writer) -> Processing:

@@ -7,7 +7,11 @@ from ..errors import InputError, some
 from ..signature import Feeds
 from .rows import Batching, Row
 
-TEXT, TEXT_PAIR, AUDIO, SAMPLE_RATE = "text", "text_pair", "audio", "sample_rate"
+TEXT, TEXT_PAIR, PROMPT, AUDIO, SAMPLE_RATE = "text", "text_pair", "prompt", "audio", "sample_rate"
+HOW_TO_TAKE = {
+    TEXT: "Compile an encoder from its folder, or with --tokenizer; a decoder generates instead",
+    AUDIO: "Compile the model from its folder, or with --audio",
+}
 # The programs that an audio processor calls, in this order.
 RESAMPLE, FEATURES = "resample", "features"
 
@@ -27,6 +31,6 @@ class Processor:
 def check_keys(feeds: Feeds, known: tuple[str, ...]) -> None:
     if strangers := [repr(key) for key in feeds if key not in known]:
         raise InputError(
-            f"{some(strangers)} cannot go with {known[0]!r}. Give {' and '.join(map(repr, known))}, "
+            f"{some(strangers)} cannot go with {known[0]!r}. Give {', '.join(map(repr, known))}, "
             "or else only the model's own inputs."
         )

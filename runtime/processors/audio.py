@@ -1,6 +1,6 @@
 """From recordings to a model's features. The arithmetic is in two compiled programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -59,6 +59,12 @@ def _rate(given: Any, own: int) -> int:
 
 def _recordings(given: Any) -> list[Any]:
     """One is [samples] or [samples, channels]. Anything longer in its second axis is a recording itself."""
+    shape: Sequence[int] = getattr(given, "shape", ())
+    if len(shape) == 2 and 1 < shape[0] <= _MOST_CHANNELS < shape[1]:
+        raise InputError(
+            f"'audio' of {list(shape)} could be channels or recordings. Give channels as [samples, channels], "
+            "and recordings in a list."
+        )
     try:
         is_many = len(given) and np.ndim(given[0]) and len(given[0]) > _MOST_CHANNELS
         return list(map(np.asarray, given if is_many else [given]))

@@ -1,6 +1,6 @@
 """From sentences to token ids, with the tokenizer that an artifact holds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from tokenizers import Encoding, Tokenizer
 from ..errors import InputError
 from ..manifest import Json
 from ..signature import Feeds, Signature
-from . import TEXT, TEXT_PAIR, Processor, check_keys
+from . import PROMPT, TEXT, TEXT_PAIR, Processor, check_keys
 from .rows import Batching, Row
 
 # What each input of an encoder holds, by the name that every exporter gives it.
@@ -19,6 +19,7 @@ INPUTS: dict[str, Callable[[Encoding], Any]] = {
     "token_type_ids": lambda tokens: tokens.type_ids,
     "position_ids": lambda tokens: range(len(tokens)),
 }
+_KEYS = (TEXT, TEXT_PAIR, PROMPT)
 # Fewer texts than this are not worth waking the library's threads for.
 _WORTH_THREADS = 16
 
@@ -31,8 +32,11 @@ def encoder(record: Json, stored: str, threads: int) -> Callable[[Feeds], list[E
         return text.lower() if record["lower_case"] else text
 
     def encode(feeds: Feeds) -> list[Encoding]:
-        check_keys(feeds, (TEXT, TEXT_PAIR))
-        columns = [[cleaned(record["prompt"] + text) for text in _texts(feeds, TEXT)]]
+        check_keys(feeds, _KEYS)
+        prompt, *others = _texts(feeds, PROMPT) if feeds.get(PROMPT) is not None else [record["prompt"]]
+        if others:
+            raise InputError("'prompt' takes one string, which goes before every text")
+        columns = [[cleaned(prompt + text) for text in _texts(feeds, TEXT)]]
         if feeds.get(TEXT_PAIR) is not None:
             pairs = list(map(cleaned, _texts(feeds, TEXT_PAIR)))
             columns = [columns[0] * len(pairs) if len(columns[0]) == 1 else columns[0], pairs]
@@ -57,13 +61,15 @@ def text_processor(record: Json, stored: str, signature: Signature, threads: int
         return [{name: np.array(INPUTS[name](each), dtype) for name, dtype in types.items()} for each in encode(feeds)]
 
     padding = {"input_ids": record["pad_id"], "token_type_ids": record["pad_type_id"]}
-    return Processor("tokenize", (TEXT, TEXT_PAIR), rows, Batching(signature, padding, record["pads_left"]))
+    return Processor("tokenize", _KEYS, rows, Batching(signature, padding, record["pads_left"]))
 
 
 def _texts(feeds: Feeds, key: str) -> list[str]:
     given = feeds.get(key)
     given = given.tolist() if isinstance(given, np.ndarray) else given
-    texts: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    texts: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set) else [given]
+    )
     if not texts:
         raise InputError(f"{key!r} is empty; give a string, or a list of them")
     for number, text in enumerate(texts):

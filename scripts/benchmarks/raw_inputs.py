@@ -22,7 +22,9 @@ from scripts.benchmarks.contenders import ROOT
 from scripts.benchmarks.datasets import table_rows
 from scripts.benchmarks.tables import print_heading, print_row
 
-_REQUIREMENTS = ("torch==2.13.0", "sentence-transformers[onnx,openvino]==5.*", "nncf")
+# Without these pins, pip searches for many minutes.
+_REQUIREMENTS = ("torch==2.13.0", "sentence-transformers==5.7.*", "transformers==4.57.*", "nncf==3.4.*")
+_REQUIREMENTS += ("optimum-onnx[onnxruntime]==0.1.*", "optimum-intel==1.27.*", "openvino==2026.4.*")
 _SPECTROGRAMS = 20  # in a turn
 _FEATURES_ALONE = """
     <ir_version: 8, opset_import: ["": 17]>

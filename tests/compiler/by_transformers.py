@@ -29,7 +29,7 @@ def classes(folder):
     for n, photo in enumerate(load_sample_images().images * 6):
         top, left = random.integers(0, 150, 2) * (n > 1)
         Image.fromarray(photo[top:, left:]).save(Path(folder, f"{n}.jpg"), quality=92)
-    return transformers.pipeline("image-classification", "microsoft/resnet-50")(f"{folder}/1.jpg")
+    return transformers.pipeline("image-classification", "microsoft/resnet-50")(f"{folder}/0.jpg")
 
 
 def transcript(speech, stereo):
@@ -49,7 +49,8 @@ def log_mel(recordings):
 def pixels(photo, *kinds):
     """Each processor is given only a size, so that its defaults and its reading of that size count."""
     for kind in kinds:
-        config = {"image_processor_type": f"{kind}ImageProcessor", "size": 240}
+        size = {"height": 240, "width": 200} if kind == "Siglip" else 240  # which takes no lone size
+        config = {"image_processor_type": f"{kind}ImageProcessor", "size": size}
         Path(kind).mkdir()
         Path(kind, "preprocessor_config.json").write_text(json.dumps(config))
         processor = transformers.AutoImageProcessor.from_pretrained(kind, use_fast=False)

@@ -73,7 +73,7 @@ def test_flags_override_the_folder_and_a_plain_file_ignores_it(g):
     write_folder(image_classifier(g), files)
     built = ilc.compile("folder", "ort-cpu", preprocess={"mean": 0.5}, postprocess={"top_k": 2}).manifest
     assert (built["options"]["preprocess"]["mean"], built["options"]["preprocess"]["std"]) == ([0.5], STD)
-    assert [y["name"] for y in built["outputs"]] == ["labels", "scores", "classes"]
+    assert [y["name"] for y in built["outputs"]] == ["labels", "scores", "classes", "logits"]
     assert "mean" not in built["source"]["folder"]["taken"]["preprocessor_config.json"]
     for plain in (ilc.compile("folder/model.onnx", "ort-cpu"), ilc.compile("folder", "ort-cpu", plain=True)):
         assert [x["dtype"] for x in (*plain.manifest["inputs"], *plain.manifest["outputs"])] == ["float32"] * 2

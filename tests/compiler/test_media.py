@@ -92,7 +92,7 @@ def test_text_that_could_be_misread_is_refused(name, data, message):
 
 
 def test_a_folder_gives_only_the_files_of_the_model_s_kind():
-    for name in ("in/b/1.JPG", "in/a.png", "in/._a.png", "in/labels.txt", "in/Thumbs.db"):
+    for name in ("in/b/1.JPG", "in/a.png", "in/._a.png", "in/labels.txt", "in/labels.npy", "in/Thumbs.db"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     photos = Signature((TensorSpec("x", "uint8", (1, "h", "h", 3)),), (), {"h": Dimension(1, None, 99)})

@@ -50,7 +50,8 @@ def test_resnet50_names_a_photo_as_the_pipeline_does():
     best, *_ = theirs("classes", "photos")
     summary = ilc_("compile", exported("resnet50"), "-t", "trt-fp8", "-t", "cpu-int8", "--calib", "photos", "-o", "out")
     assert "simulated on 8 calibration samples" in summary
-    label, score = ilc_("run", next(Path("out").glob("*cpu-int8.ilc")), "photos/1.jpg").splitlines()[0].rsplit(None, 1)
+    assert "logits within" in summary or "logits correlated" in summary  # its self-check sees through the resizing
+    label, score = ilc_("run", next(Path("out").glob("*cpu-int8.ilc")), "photos/0.jpg").splitlines()[0].rsplit(None, 1)
     assert (label, float(score)) == (best["label"], pytest.approx(best["score"], abs=0.03))
 
 

@@ -58,6 +58,7 @@ def test_recordings_of_every_form(g):
         ({"audio": x}, "needs its 'sample_rate'"),
         ({"audio": x, "sample_rate": 16}, "not 16"),
         ({"audio": [], "sample_rate": 8000}, "not empty"),
+        ({"audio": np.stack([x, x]), "sample_rate": 8000}, "channels or recordings"),
         ({"audio": x * np.nan, "sample_rate": 8000}, "NaN"),
         ({"audio": i64(x), "sample_rate": 8000}, "int64"),
         ({"audio": "speech.wav", "sample_rate": 8000}, "floats"),

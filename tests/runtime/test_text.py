@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 import ilc
+from ilc.cli.answers import answer
 from ilc.runtime.model import Model
 from tests.building import ilc_, reference
 from tests.folders import PAD, WORDS, classifier_config, encoder, pooling, tokenizer, tokens, write_folder
@@ -72,11 +74,41 @@ def test_a_plain_file_takes_a_tokenizer_and_a_length(g):
 
 
 def test_a_default_prompt_goes_first_and_others_are_named(g):
-    prompts = {"prompts": {"query": "query ", "passage": "a "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "query ", "passage": "a "}, "default_prompt_name": "query", "truncate_dim": 8}
     model = loaded(encoder(g), {"config_sentence_transformers.json": prompts})
     wanted = reference(g.model(), tokens("query the cat"))["last_hidden_state"]
     np.testing.assert_allclose(model.run({"text": "the cat"})["last_hidden_state"], wanted, 1e-4, 1e-5)
+    wanted = reference(g.model(), tokens("a the cat"))["last_hidden_state"]
+    np.testing.assert_allclose(model.run({"text": "the cat", "prompt": "a "})["last_hidden_state"], wanted, 1e-4, 1e-5)
+    assert any("truncate_dim=8" in note for note in model.manifest["notes"])
     assert any("passage='a '" in note for note in model.manifest["notes"])
+
+
+def test_a_reranker_s_sigmoid_is_applied(g):
+    activation = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+    found = loaded(encoder(g, classes=1), {"config_sentence_transformers.json": activation}).run({"text": "a cat"})
+    wanted = reference(g.model(), tokens("a cat"))["logits"]
+    np.testing.assert_allclose([found["logits"], found["scores"]], [wanted, 1 / (1 + np.exp(-wanted))], 1e-4, 1e-6)
+
+
+def test_the_tokenizer_s_config_overrides_it_as_in_transformers(g, monkeypatch):
+    (own := tokenizer()).normalizer = normalizers.BertNormalizer(lowercase=True)
+    files = {"tokenizer.json": own, "tokenizer_config.json": {"do_lower_case": False, "model_max_length": 512}}
+    model, calls = loaded(encoder(g), files | {"config.json": {"max_position_embeddings": 10}}), calls_of(monkeypatch)
+    model.run({"text": "The cat" + " a" * 20})
+    assert calls[0]["input_ids"].tolist() == [[1, 0, 5, 11, 11, 11, 11, 2]]
+    assert "has 8 positions" in ilc_("compile", "folder", "--max-length", 10, status=1)
+
+
+def test_tags_and_spans_are_printed_as_words():
+    texts = {"text": "a dog", "text_pair": "the Cat sat"}
+    (own := tokenizer()).no_padding()
+    encoding, record = own.encode(*texts.values()), {"text": {"prompt": "", "pads_left": False}}
+    labels = np.array([*"OOAOOBOO"], object)[None, :, None]
+    assert answer({"labels": labels, "scores": labels}, record, encoding, texts) == [("A", "dog"), ("B", "Cat")]
+    spans = {"start_logits": 50 * np.eye(8)[None, 5], "end_logits": 50 * np.eye(8)[None, 6]}
+    assert answer(spans, record, encoding, texts) == [("answer", "Cat sat"), ("score", "1.0000")]
+    assert "truncated" in answer({}, record, own.encode("a " * 20), texts)[-1][1]
 
 
 def test_wrong_text_is_named(g):
@@ -88,6 +120,8 @@ def test_wrong_text_is_named(g):
         ({"text": "a\udc80"}, "not valid Unicode"),
         ({"text": ["a", "a"], "text_pair": ["a"] * 3}, "2 texts and 3"),
         ({"text": "a", **tokens("a")}, "cannot go with 'text'"),
+        ({"text": {"a": "cat"}}, "takes a string"),
+        ({"texts": "a"}, "takes 'text', or 'input_ids'"),
         ({"audio": [0.0]}, "does not take audio"),
     ]:
         with pytest.raises(ilc.InputError, match=message):
