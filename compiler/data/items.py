@@ -112,7 +112,7 @@ def _lines(path: Path, takes: Takes) -> list[Item]:
         return [
             Item(f"{path}, line {n}", partial(id_feeds, line, takes, f"{path}, line {n}")) for n, line in lines.items()
         ]
-    cells = {n: [cell.strip() for cell in line.strip().split("\t")] for n, line in lines.items()}
+    cells = {n: [_unquoted(cell.strip()) for cell in line.strip().split("\t")] for n, line in lines.items()}
     if path.suffix.lower() != ".tsv":
         if cells and all(row[1:] for row in cells.values()):
             raise InputError(
@@ -127,6 +127,12 @@ def _lines(path: Path, takes: Takes) -> list[Item]:
         if len(column) > 1 and all(re.fullmatch(r"[-+\d.,]+", cell) for cell in column):
             raise InputError(f"a column of {path} holds numbers, and not text. Keep only the text, in a .txt file")
     return [Item(f"{path}, line {n}", partial(dict, {TEXT: a, TEXT_PAIR: b})) for n, (a, b) in cells.items()]
+
+
+def _unquoted(cell: str) -> str:
+    """As spreadsheets quote it. The csv module would let one stray quote join lines."""
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
+    return cell[1:-1].replace('""', '"') if is_quoted else cell
 
 
 def text_items(artifact: Path, takes: Takes, texts: Sequence[str], pairs: Sequence[str]) -> list[Item]:

@@ -1,6 +1,7 @@
 """sentence-transformers and transformers, in an environment of their own. Each line of input names one to time."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -48,7 +49,8 @@ def encoders(folder: Path, threads: int) -> dict[str, Any]:
 
 
 def main(work: Path, threads: int) -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the libraries log to standard output
     torch.set_num_threads(threads)
     if not (folder := work / "peers").exists():
         export(folder, (work / "calibration.txt").read_text().splitlines())

@@ -91,6 +91,11 @@ def test_text_that_could_be_misread_is_refused(name, data, message):
         items_in(Path(name), TEXT)
 
 
+def test_pairs_lose_a_spreadsheet_s_quotes_and_no_others():
+    Path("pairs.tsv").write_text('"a ""b"""\t"c" or "d"\n"e\tf\n')
+    assert [[*x.read().values()] for x in items_in(Path("pairs.tsv"), TEXT)] == [['a "b"', '"c" or "d"'], ['"e', "f"]]
+
+
 def test_a_folder_gives_only_the_files_of_the_model_s_kind():
     for name in ("in/b/1.JPG", "in/a.png", "in/._a.png", "in/labels.txt", "in/labels.npy", "in/Thumbs.db"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)

@@ -76,6 +76,7 @@ def test_flags_that_name_no_machine(g, given, message):
 
 def test_the_loader_takes_the_best_that_fits_and_names_the_flag_if_none_does(g, monkeypatch):
     monkeypatch.setattr(cpu, "compile_c", lambda *_: INSTALL_NAME)
+    monkeypatch.setattr(cpu, "signed", lambda library, name: library)
     options = {"platform": ["linux-x86_64", "macos-arm64"], "verify": False, "self_check": False}
     path = ilc.compile(dense(g), cpu=["avx2", "avx512"], **options).path
     for isa, system, wanted in (
