@@ -11,7 +11,7 @@ from ..self_check import self_check_fault
 from ..signature import Feeds
 from . import Processor
 from .audio import audio_processor
-from .rows import CPU_ELEMENTS
+from .rows import GPU_TOKENS, TOKENS_PER_THREAD
 
 
 def start_processor(archive: Archive, options: LoadOptions) -> Processor:
@@ -28,7 +28,10 @@ def start_processor(archive: Archive, options: LoadOptions) -> Processor:
     # A GPU gains more from a large batch than it loses to padding. On the left, padding would move the positions.
     is_gpu, batching = "gpus" in archive.requires, processor.batching
     is_masked = any(spec.name == "attention_mask" for spec in signature.inputs) and not batching.pads_left
-    mixes, room = is_masked and (is_gpu or "padding" in archive.details), CPU_ELEMENTS * (8 if is_gpu else 1)
+    mixes, room = (
+        is_masked and (is_gpu or "padding" in archive.details),
+        GPU_TOKENS if is_gpu else TOKENS_PER_THREAD * options.threads,
+    )
     return replace(processor, batching=replace(batching, mixes_lengths=mixes, most_elements=room))
 
 
