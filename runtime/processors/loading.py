@@ -28,10 +28,8 @@ def start_processor(archive: Archive, options: LoadOptions) -> Processor:
     # A GPU gains more from a large batch than it loses to padding. On the left, padding would move the positions.
     is_gpu, batching = "gpus" in archive.requires, processor.batching
     is_masked = any(spec.name == "attention_mask" for spec in signature.inputs) and not batching.pads_left
-    mixes, room = (
-        is_masked and (is_gpu or "padding" in archive.details),
-        GPU_TOKENS if is_gpu else TOKENS_PER_THREAD * options.threads,
-    )
+    mixes = is_masked and (is_gpu or "padding" in archive.details)
+    room = GPU_TOKENS if is_gpu else TOKENS_PER_THREAD * options.threads
     return replace(processor, batching=replace(batching, mixes_lengths=mixes, most_elements=room))
 
 
