@@ -26,6 +26,7 @@ REQUIREMENTS = {
         "pillow",
         "soundfile",
     ),
+    "by_genai": ("torch==2.13.0", "transformers==5.27.1", "onnxruntime-genai==0.18.*", "onnx", "onnx-ir", "tqdm"),
     "by_tf2onnx": ("tensorflow-cpu==2.19.*", "tf-keras==2.19.*", "tf2onnx"),
     "by_onnxruntime": ("onnxruntime==1.32.*", "onnx", "onnx-ir", "sympy"),
     "tables": ("skl2onnx==1.20.0", "onnxmltools", "lightgbm", "xgboost-cpu", "packaging", "pandas"),
@@ -34,6 +35,7 @@ REQUIREMENTS = {
 }
 
 _KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = {
     "minilm": Recipe("download", ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
     "resnet18": Recipe("export", ("image", "microsoft/resnet-18")),
@@ -42,13 +44,23 @@ RECIPES = {
     "vit": Recipe("export", ("image", "google/vit-base-patch16-224")),
     "whisper-tiny-encoder": Recipe("export", ("speech", "openai/whisper-tiny")),
     "detr-resnet50": Recipe("export", ("detection", "facebook/detr-resnet-50"), "timm"),
-    "decoder": Recipe("decoder", ("HuggingFaceTB/SmolLM2-135M-Instruct",), "export"),
-    "decoder-gguf": Recipe("llama_cpp", ("HuggingFaceTB/SmolLM2-135M-Instruct",), "export", ".gguf"),
+    "decoder": Recipe("decoder", (_SMOLLM2,), "export"),
+    "decoder-gguf": Recipe("llama_cpp", (_SMOLLM2,), "export", ".gguf"),
     "decoder-gpt2": Recipe("decoder", ("distilbert/distilgpt2",), "export"),
     "resnet50-folder": Recipe("by_optimum", ("microsoft/resnet-50", "image-classification", "."), "pipelines", ""),
     "wav2vec2-folder": Recipe(
         "by_optimum", ("facebook/wav2vec2-base-960h", "automatic-speech-recognition", "."), "pipelines", ""
     ),
+    **{
+        f"{name}-folder": Recipe("by_optimum", (repository, f"{task}-with-past", "."), "pipelines", "")
+        for name, repository, task in (
+            ("smollm2", _SMOLLM2, "text-generation"),
+            ("flan-t5-small", "google/flan-t5-small", "text2text-generation"),
+            ("whisper-tiny", "openai/whisper-tiny", "automatic-speech-recognition"),
+            ("whisper-base", "openai/whisper-base", "automatic-speech-recognition"),
+        )
+    },
+    "smollm2-genai-folder": Recipe("by_genai", (_SMOLLM2, "int4"), suffix=""),
     "digits-mlp": Recipe("digits"),
     "mobilenetv2-random": Recipe("mobilenet"),
     "minilm-quantized": Recipe("download", ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")),

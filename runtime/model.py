@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from . import artifact
 from .errors import ArtifactError, InputError, MismatchError, OptionError, check_number, some
-from .generation.sampling import sampler
+from .generation.speech import recording_of
 from .generation.stream import Generation
 from .labels import labelled, labelled_spec
 from .machine import usable_cores
@@ -77,30 +77,72 @@ class Model:
 
     def generate(
         self,
-        prompt: str | Sequence[int],
+        prompt: str | Sequence[int] | None = None,
         *,
         max_tokens: int | None = None,
-        temperature: float = 1,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1,
+        top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logprobs: int | None = None,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+        audio: Any = None,
+        sample_rate: int | None = None,
+        language: str | None = None,
+        task: str | None = None,
     ) -> Generation:
-        """Continue a text, or a list of tokens. Requests that are open at once share their steps, from any threads.
+        """Continue or answer a text or a list of tokens, or transcribe a recording.
 
-        max_tokens   by default 256, or as many as fit
-        temperature  0 takes the likeliest token
-        top_k        draw from this many of the likeliest tokens
-        top_p        draw from the fewest of those that hold this share of their probability
-        seed         makes the draws repeatable
-        stop         strings at which the text ends. They are left out of it
+        Requests that are open at once share their steps, from any threads. Defaults come from the model's folder.
+
+        max_tokens          by default 256, or as many as fit
+        temperature         0 takes the likeliest token
+        top_k               draw from this many of the likeliest tokens
+        top_p               draw from the fewest of those that hold this share of their probability
+        seed                makes the draws repeatable
+        stop                strings at which the text ends. They are left out of it
+        repetition_penalty  above 1, makes each token of the prompt or of the text so far less likely
+        presence_penalty    is taken from the logit of each token that has been generated
+        frequency_penalty   is taken from it once for each time
+        logprobs            report each token's log-probability, and those of this many of the likeliest
+        beams               search this many texts at once, and give the best
+        length_penalty      the power of its length by which a beam's log-probability is divided
+        audio, sample_rate  [samples] or [samples, channels], of any length, in place of a prompt
+        language            that of the recording, such as "fr"; by default the model detects it
+        task                "transcribe", or "translate" into English
         """
-        return decoder_of(self).generate(prompt, max_tokens, sampler(temperature, top_k, top_p, seed), stop)
+        how = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "logprobs": logprobs}
+        how |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+        how |= {"repetition_penalty": repetition_penalty, "beams": beams, "length_penalty": length_penalty}
+        decoder = decoder_of(self)
+        asked = decoder.asked(how, max_tokens, stop)
+        if audio is None and (sample_rate, language, task) != (None,) * 3:
+            raise OptionError("sample_rate, language and task go with audio")
+        if audio is None or (prompt is not None and "speech" in decoder.described):
+            return decoder.generate(prompt, asked)
+        if "speech" not in decoder.described:
+            raise InputError(f"{self._archive.path} takes a prompt, and no audio")
+        record = (self._archive.manifest.processor or {})["audio"]
+        return decoder.transcribe(recording_of(audio, sample_rate, record, _processor_of(self)), language, task, asked)
+
+    def chat(
+        self, messages: str | Sequence[Mapping[str, Any]], *, variables: Mapping[str, Any] | None = None, **how: Any
+    ) -> Generation:
+        """Answer the last of these messages, each a dict of "role" and "content". A string is one from the user.
+
+        `variables` go to the model's chat template, as "tools" would. The other arguments are those of `generate`.
+        """
+        return self.generate(decoder_of(self).chat_tokens(messages, variables), **how)
 
     @property
     def kv_bytes(self) -> int:
-        """What a decoder's cache holds now."""
-        return decoder_of(self).scheduler.pool.bytes_in_use
+        """What the running requests of a decoder hold of its cache."""
+        return decoder_of(self).scheduler.bytes_in_use
 
     def close(self) -> None:
         """Free the model's threads and memory, as soon as the calls that are running have ended."""
@@ -131,7 +173,9 @@ def processor_for(model: Model, feeds: object) -> Processor | None:
     """If the feeds are text or sound, and not the model's own inputs."""
     if not isinstance(feeds, Mapping) or feeds.keys() <= {spec.name for spec in model.inputs}:
         return None
-    archive, options, _ = parts_of(model)
+    archive, _, runner = parts_of(model)
+    if runner.decoder and feeds.keys() & HOW_TO_TAKE.keys():
+        raise InputError(f"{archive.path} generates text, so text and audio go to generate (`ilc generate`)")
     if not feeds.keys() & HOW_TO_TAKE.keys() & (archive.manifest.processor or {}).keys():
         if missing := feeds.keys() & HOW_TO_TAKE.keys() - {spec.name for spec in model.inputs}:
             raise InputError(f"{archive.path} does not take {min(missing)}. {HOW_TO_TAKE[min(missing)]}.")
@@ -141,6 +185,11 @@ def processor_for(model: Model, feeds: object) -> Processor | None:
                 f"unknown input among {some(map(repr, feeds))}. The model takes {min(kinds)!r}, or {known}."
             )
         return None
+    return _processor_of(model)
+
+
+def _processor_of(model: Model) -> Processor:
+    archive, options, _ = parts_of(model)
     if not (started := model._processor):
         from .processors.loading import start_processor
 
@@ -153,7 +202,7 @@ def decoder_of(model: Model) -> "Decoder":
     archive, _, runner = parts_of(model)
     if not runner.decoder:
         raise OptionError(
-            f"{archive.path} does not generate text. Compile a decoder for a cpu target with --tokenizer."
+            f"{archive.path} does not generate text. Compile a decoder from its folder, or with --tokenizer."
         )
     return runner.decoder
 
@@ -203,7 +252,7 @@ def load(
         raise OptionError(f"runtime_cache must be a folder, True or False, not {runtime_cache!r}")
     archive = artifact.read(Path(path))
     with artifact.reading(archive.path):
-        if (device is not None or cuda_graphs) and "gpus" not in archive.requires:
+        if (device is not None or cuda_graphs) and "gpus" not in flattened(archive.manifest)["requires"]:
             raise OptionError(f"device and cuda_graphs do not apply to {path}, which does not run on a GPU")
         if contexts is not None and archive.runtime != "tensorrt":
             raise OptionError(f"contexts does not apply to {path}, which has no TensorRT engine")

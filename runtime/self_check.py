@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .artifact import Archive, Bytes, as_entry, reading
-from .errors import InputError
+from .errors import InputError, MismatchError
 from .manifest import Json
-from .runners import Runner
+from .runners import LoadOptions, Runner, for_any_shapes, start_runner
 
 Array = NDArray[Any]
 
@@ -104,11 +104,21 @@ def self_check_fault(archive: Archive, runner: Runner) -> str | None:
     with reading(archive.path):
         feeds, outputs = _decode(archive, record)
     try:
-        found = runner.bind({name: x.shape for name, x in feeds.items()})(feeds)
+        found = for_any_shapes(runner)(feeds)
     except InputError as error:  # the input is ours, and the graph took it
         return str(error)
     faults = (f"output {name!r} {fault}" for name, y in outputs.items() if (fault := fault_of(found[name], y)))
     return next(faults, None)
+
+
+def start_checked(archive: Archive, options: LoadOptions) -> Runner:
+    """For a program that was built by itself, and has a self-check of its own."""
+    runner = start_runner(archive, options)
+    if options.self_check and (fault := self_check_fault(archive, runner)):
+        raise MismatchError(
+            f"the {archive.program} program of {archive.path} fails its self-check on this machine: {fault}"
+        )
+    return runner
 
 
 def fault_of(found: Array, expected: Expected) -> str | None:

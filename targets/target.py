@@ -60,6 +60,7 @@ class Target:
     screen: Callable[[Graph, Mapping[str, Any], bool], None] = lambda graph, settings, is_thorough: None
     # If it lowers `ilc.PagedAttention`: given the settings, the vector width that a page is laid out for.
     page_lanes: Callable[[Mapping[str, Any]], int] | None = None
+    keeps_tensors: bool = False  # its runner has `resident`, so it can generate text from a decoder as it is
     # Checks the options that the user gave for this target before any work is done, and fills in their defaults.
     settings: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: {}
     # Why the target could not run an operator once it is raised to the working opset, if there is a reason.

@@ -97,6 +97,7 @@ def take_baseline(
         return Baseline(origin, obstacle="no output had a finite element to compare; give other inputs with --inputs")
     types = frozenset(str(tensor.dtype) for node in graph.nodes for tensor in node.outputs)
     types |= {"quantized"} if is_quantized(graph) else set()
+    types |= {"float16"} if source.loop and graph.has_16_bit_weights else set()  # its front end has widened them
     # New oracles, which start again only if a second opinion is needed: the first ones hold all the weights.
     return Baseline(origin, chosen, oracles(source, 3 * seconds), None, types, rounds_activations(graph), branches)
 

@@ -1,16 +1,13 @@
 """For the variants of a `cpu` artifact that cannot run where it is built: their self-check, and their stand-in."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 from ilc.checking.probes import NoProbe, carrying, probing_graph, without_self_check
 from ilc.passes.ir.graph import Graph
 from ilc.passes.quantization.layers import is_quantized, rounds_activations
 from ilc.runtime.artifact import Archive
 from ilc.runtime.machine import shortfall, usable_cores
-from ilc.runtime.runners import LoadOptions, Runner, start_runner
-from ilc.runtime.signature import Feeds
+from ilc.runtime.runners import LoadOptions, for_any_shapes, start_runner
 from ilc.targets.target import FP32, HALF_PRECISION_ERROR, STAND_IN
 
 # Two right runtimes can differ by a tenth on a dynamically quantized transformer, and on some inputs agree by luck.
@@ -27,17 +24,13 @@ def with_self_checks(archive: Archive, graph: Graph) -> Archive:
     here = [start_runner(each, options) for each in archive.each_variant() if not shortfall(each.requires)]
     try:
         # The roundings stay, since a quantizer may have made a Relu of one.
-        with probing_graph(graph, lambda same: same, _floor(graph), {}, [partial(_run, x) for x in here]) as prober:
+        with probing_graph(graph, lambda same: same, _floor(graph), {}, [*map(for_any_shapes, here)]) as prober:
             probe = prober(archive.signature, False)
         if not any(y.limit or y.correlation for y in probe.expected.values()):
             raise NoProbe("rounding could change all of its outputs")
     except NoProbe as reason:
         return without_self_check(archive, reason)
     return carrying(archive, probe, unable_to_run(archive))
-
-
-def _run(runner: Runner, feeds: Feeds) -> dict[str, Any]:
-    return runner.bind({name: x.shape for name, x in feeds.items()})(feeds)
 
 
 def without_stand_in(archive: Archive) -> Archive:

@@ -10,7 +10,7 @@ from ilc.cli.terminal import plain_words
 
 _COMMANDS = [
     *(compile.compile_command, build.build_command, verify.verify, inspect.inspect, export.export, targets.targets),
-    *(run.run, generate.generate, serve.serve, measure.bench, measure.profile),
+    *(run.run, generate.generate, generate.chat, serve.serve, measure.bench, measure.profile),
 ]
 
 

@@ -32,7 +32,7 @@ def export(path: Path, folder: Path, platform: str | None, cpu: str | None, pref
     """Unpack an artifact, for use without Python."""
     archive = _chosen(artifact.read(path), platform, cpu)
     files, platform = _files(archive, prefix), platform or (archive.variant.name or "").partition(" ")[0]
-    for name in archive.manifest.processor_programs:
+    for name in _apart(archive):
         own = _alone(archive, name)
         own = _chosen(own, platform, cpu) if own.variant.name else own
         files |= {f"{name}/{file}": data for file, data in _files(own, name if own.variant.name else None).items()}
@@ -43,10 +43,15 @@ def export(path: Path, folder: Path, platform: str | None, cpu: str | None, pref
     show(display.table(rows + [("variant", archive.variant.name)] * bool(archive.variant.name)))
 
 
+def _apart(archive: artifact.Archive) -> list[str]:
+    """The programs that go in folders of their own."""
+    return [name for name in archive.manifest.programs if name in (*archive.manifest.processor_programs, "encoder")]
+
+
 def _files(archive: artifact.Archive, prefix: str | None) -> dict[str, artifact.Bytes]:
     manifest, files = flattened(archive.manifest), dict[str, artifact.Bytes]()
     for program in archive.manifest.programs:
-        files |= {} if program in archive.manifest.processor_programs else replace(archive, program=program).files
+        files |= {} if program in _apart(archive) else replace(archive, program=program).files
     if text := (archive.manifest.processor or {}).get("text"):
         files[text["entry"]] = archive.entries[text["entry"]]
     files[artifact.MANIFEST] = artifact.as_entry(artifact.manifest_bytes(manifest))

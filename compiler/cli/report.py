@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 
 from ilc.display import Row, kind_text, labelled, nodes_text, table
-from ilc.runtime.generation.scheduler import PAGE_TOKENS
+from ilc.runtime.generation.requests import PAGE_TOKENS
 from ilc.runtime.manifest import Json
 from ilc.runtime.signature import read_signature
 
@@ -192,6 +192,7 @@ def _summary_rows(path: Path, manifest: Json) -> list[Row]:
         ends = ", ".join(decoder["end_tokens"]) or "no token: name one with --end-token"
         each = decimal(decoder["page_bytes"] // PAGE_TOKENS)
         rows.append(("decoder", f"a context of {decoder['context']} tokens, with {each} of cache each; ends at {ends}"))
+        rows += [("", f"after an encoder, {source['file']}")] if (source := decoder.get("source")) else []
         rows += [("", f"the context ends there because then {decoder['context_limit']}")] * bool(
             decoder["context_limit"]
         )

@@ -66,6 +66,10 @@ def run(
 
     with ilc.load(path, threads, device=device) as model:
         takes = Takes(read_signature(model.manifest), model.manifest["processor"] or {})
+        if model.manifest["runtime"] == "decoder" and (texts or any(x.suffix not in (".npy", ".npz") for x in inputs)):
+            raise OptionError(
+                f"{path} generates text, so `ilc run` gives it only arrays. Use `ilc generate` or `ilc chat`"
+            )
         items = _items(path, takes, inputs, texts, pairs, ids)
         if output and output.resolve() in {each.resolve() for each in (path, *inputs, *_files(items or ()))}:
             raise OptionError(f"the output {output} is also an input of this command; give another name")

@@ -13,7 +13,9 @@ _BESIDE_THE_POINT |= {"return_attention_mask", "padding_side", "sampling_rate", 
 _SCALES = ("noise_scale", "length_scale", "noise_w")  # in the order of Piper's input
 
 
-def audio_settings(reading: Reading, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def audio_settings(
+    reading: Reading, given: Mapping[str, Any] | None, is_decoder: bool = False
+) -> Mapping[str, Any] | None:
     if VOICE in reading.folder.beside:
         with reading.of(VOICE) as voice:
             return reading.merged(VOICE, {"sample_rate": voice["audio"]["sample_rate"]}, given)
@@ -21,8 +23,8 @@ def audio_settings(reading: Reading, given: Mapping[str, Any] | None) -> Mapping
     if "sampling_rate" not in config:
         rate = reading.folder.read(CONFIG).get("sampling_rate")
         return reading.merged(CONFIG, {"sample_rate": rate}, given) if rate else given
-    if not reading.inputs.keys() & {"input_values", "input_features"} and len(reading.inputs) > 1:
-        return given  # such as the decoder beside a speech encoder
+    if not (is_decoder or reading.inputs.keys() & {"input_values", "input_features"}) and len(reading.inputs) > 1:
+        return given  # such as a decoder with no cache, beside a speech encoder
     kind, own, known = class_of(config), {"sample_rate": config["sampling_rate"]}, set(_BESIDE_THE_POINT)
     if kind == "Whisper":
         own |= {"features": "log-mel"} | {name: config[key] for key, name in _LOG_MEL.items() if key in config}

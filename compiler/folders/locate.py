@@ -21,9 +21,16 @@ MODULES, SENTENCE_CONFIG, SENTENCE_MODEL = (
 )
 POOLING, VOICE = "1_Pooling/config.json", "voice"  # Piper's settings, which are named after the model's file
 SENTENCE_FILES = (MODULES, SENTENCE_CONFIG, SENTENCE_MODEL, POOLING)
-_SETTINGS = (CONFIG, PREPROCESSOR, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY, *SENTENCE_FILES)
+GENERATION_CONFIG, GENAI_CONFIG = "generation_config.json", "genai_config.json"
+CHAT_TEMPLATE, SPECIAL_TOKENS = "chat_template.jinja", "special_tokens_map.json"
+ENCODER = "encoder"  # of a merged decoder, and named after it
+_SETTINGS = (
+    *(CONFIG, PREPROCESSOR, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY, *SENTENCE_FILES),
+    *(GENERATION_CONFIG, GENAI_CONFIG, CHAT_TEMPLATE, SPECIAL_TOKENS),
+)
 
-_USUAL = ("model.onnx", "onnx/model.onnx")
+_MERGED = "decoder_model_merged"
+_USUAL = ("model.onnx", "onnx/model.onnx", f"{_MERGED}.onnx", f"onnx/{_MERGED}.onnx")
 _MOST_FILES, _MOST_JSON_BYTES = 100_000, 1 << 27
 
 
@@ -42,7 +49,7 @@ class Folder:
 
     @property
     def stem(self) -> str:
-        own = PurePosixPath(self.file).stem
+        own = PurePosixPath(self.file).stem.replace(_MERGED, "model")
         parts = own.split("_")
         return "_".join([self.name, *(part for part in parts if part != "model")]) if "model" in parts else own
 
@@ -125,4 +132,9 @@ def settings_of(chosen: str, exists: Callable[[str], bool]) -> dict[str, str]:
     """The nearest of each, from the model's own folder upwards."""
     places = {name: [(parent / name).as_posix() for parent in PurePosixPath(chosen).parents] for name in _SETTINGS}
     places[VOICE] = [f"{chosen}.json"]
+    if (file := PurePosixPath(chosen)).name.startswith(_MERGED):
+        encoder = file.with_name(file.name.replace(_MERGED, "encoder_model"))
+        places[ENCODER] = [encoder.as_posix(), file.with_name("encoder_model.onnx").as_posix()]
+        # So that it is fetched, and counts in the build cache's key.
+        places["encoder data"] = [f"{each}{suffix}" for each in places[ENCODER] for suffix in ("_data", ".data")]
     return {name: found for name, each in places.items() if (found := next(filter(exists, each), None))}

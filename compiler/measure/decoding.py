@@ -15,9 +15,10 @@ from ilc.measure.subjects import ONNX_FILE, Subject, open_onnx
 from ilc.measure.timing import Times, alternate, ratio, wait_for_idle_threads
 from ilc.pipeline.options import Progress
 from ilc.runtime.errors import OptionError
-from ilc.runtime.generation.decoder import STEP, Decoder
-from ilc.runtime.generation.sampling import sampler
-from ilc.runtime.generation.scheduler import PAGE_TOKENS, STEP_INPUTS
+from ilc.runtime.generation.decoder import STEP, Asked, Decoder
+from ilc.runtime.generation.pages import SOURCE_INPUTS, STEP_INPUTS
+from ilc.runtime.generation.requests import pages_for
+from ilc.runtime.generation.sampling import Sampling
 from ilc.runtime.model import Model, checked_threads, decoder_of, load, parts_of
 from ilc.runtime.runners import Call, native
 from ilc.runtime.signature import Dimension, Feeds, Signature, TensorSpec, check_feeds
@@ -38,12 +39,18 @@ class Load:
 
 
 def arrivals(decoder: Decoder, max_tokens: int, prompts: Any) -> Times:
-    """Each request has a thread of its own, and goes on past any end token."""
-    start = time.perf_counter()
+    """Each request has a thread of its own, shares no pages, and goes on past any end token."""
+    start, asked, first = time.perf_counter(), Asked(Sampling(0), max_tokens, ends=False), decoder.signature.inputs[0]
 
     def request(prompt: Any) -> list[float]:
-        decoder.scheduler.submit(each := decoder.request(prompt, max_tokens, sampler(0, None, 1, None)))
-        return [time.perf_counter() - start for _ in decoder.scheduler.tokens_of(each, len(prompt))]
+        source: Feeds = {}
+        if decoder.source.get("positions"):
+            source = {first.name: np.zeros(first.shape, first.dtype)}
+        elif decoder.source:
+            source = decoder.text_source(prompt)
+        each, decoding = decoder.request(decoder.source["start"] if source else prompt.tolist(), asked, source)
+        decoder.scheduler.submit(each := replace(each, shares=False))
+        return [time.perf_counter() - start for _ in decoder.scheduler.tokens_of(each, decoding.start)]
 
     with ThreadPoolExecutor(len(prompts)) as threads:
         return np.array(list(threads.map(request, prompts)))
@@ -51,13 +58,13 @@ def arrivals(decoder: Decoder, max_tokens: int, prompts: Any) -> Times:
 
 def loop_arrivals(path: Path, threads: int, max_tokens: int) -> Contender:
     """Of a greedy loop around ONNX Runtime, with the requests as one batch."""
-    import onnx
-
     from ilc.generation.token_loop import continuation
-    from ilc.passes.generation.decoder import read_interface
+    from ilc.passes.generation.interface import read_interface
+    from ilc.passes.onnx_io.source import read_source
 
-    run = open_onnx(path, threads).run
-    interface = read_interface(onnx.load(path, load_external_data=False).graph)
+    run, interface = open_onnx(path, threads).run, read_interface(read_source(path))
+    if any(each.is_cross for each in interface.cache):
+        raise OptionError("--baseline takes a decoder with no encoder; compare artifacts with each other instead")
 
     def contender(prompts: Any) -> Times:
         start, advance, tokens, times = time.perf_counter(), continuation(run, interface, len(prompts)), prompts, []
@@ -119,20 +126,27 @@ def one_step(subject: Subject, model: Model, past: int | None) -> Subject:
     """In place of the whole artifact: the next token of `batch` sequences, each after `past` others."""
     archive, options, _ = parts_of(model)
     step, decoder = replace(archive, program=STEP), decoder_of(model)
+    if "interface" in decoder.described:
+        raise OptionError(
+            f"{archive.path} has no step of its own to profile. Compile the decoder's file alone for that"
+        )
     past = min(PROFILED_PAST, decoder.context - 1) if past is None else past
     if not 0 <= past < decoder.context:
         raise OptionError(f"past must be below the context of {decoder.context} tokens")
-    runner, each = native.start(step, options, writes_inputs=True), past // PAGE_TOKENS + 1
+    runner, each = native.start(step, options, writes_inputs=True), pages_for(past + 1)
+    source = decoder.source and (decoder.source["positions"] or PROFILED_PAST)
     specs = (TensorSpec(STEP_INPUTS[0], "int64", ("batch",)),)
     signature = Signature(specs, (), {"batch": Dimension(1, None, 64)})
 
     @cache
     def prepared(batch: int) -> tuple[Call, dict[str, Any]]:
-        rows, pages = np.arange(batch), np.arange(batch * each).reshape(batch, each)
-        memory = np.full((pages.size, decoder.scheduler.pool.page_bytes // 4), 0.01, np.float32)
+        rows, width = np.arange(batch), max(each, pages_for(source or 0))
+        pages = np.arange(batch * width * (1 + bool(source))).reshape(-1, width)
+        memory = np.full((pages.size, decoder.scheduler.cache.page_bytes // 4), 0.01, np.float32)
         feeds: dict[str, Any] = dict(
             zip(STEP_INPUTS, (rows, np.full(batch, past), rows, pages, rows, memory), strict=True)
         )
+        feeds |= dict(zip(SOURCE_INPUTS, (batch + rows, np.full(batch, source - 1)), strict=True)) if source else {}
         return runner.bind({name: x.shape for name, x in feeds.items()}), feeds
 
     def run(feeds: Feeds) -> dict[str, Any]:

@@ -32,15 +32,15 @@ def compile_each(
     settings = list(map(_settings, targets, requests))
     source = read_model(model, requests[0].weights, progress)
     with step("reading the model", progress):
-        front_end = front_ends.for_options(source, requests[0])
-    requests = list(map(front_end.settle, requests))
-    targets = list(map(front_end.retarget, targets))
+        for_target, changes = front_ends.for_options(source, requests[0])
+    requests, fitted = [replace(each, **changes) for each in requests], list(map(for_target, targets))
+    targets = [target for _, target in fitted]
     for number, (path, _) in wanted.items():
         requests[number].check_outputs(path, model, [source.folder / name for name in source.data_files])
     families = {n: (targets[n].passes, targets[n].needs_ranges, targets[n].objection) for n in wanted}
     shared: dict[object, Prepared] = {}
     for number, (path, slot) in wanted.items():
-        target, options, family = targets[number], requests[number], families.pop(number)
+        (front_end, target), options, family = fitted[number], requests[number], families.pop(number)
         prepared = shared.pop(family, None) or prepare(front_end, target, settings[number], options, progress)
         if is_shared := family in families.values() and not options.dump:
             shared[family] = prepared

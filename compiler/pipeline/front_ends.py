@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ilc.folders.audio import audio_settings, ctc_alphabet, voice_inputs
+from ilc.folders.generation import Generating, generation_settings
 from ilc.folders.heads import head_settings
 from ilc.folders.images import image_settings
 from ilc.folders.settings import Reading, declared_shape, required_inputs
@@ -18,30 +19,38 @@ from ilc.passes.prepost.audio import Audio
 from ilc.passes.prepost.images import Image, preprocessing
 from ilc.pipeline.job import Job
 from ilc.pipeline.options import Options
-from ilc.pipeline.prepare import FrontEnd, frozen
+from ilc.pipeline.prepare import ForTarget, FrontEnd, frozen
 from ilc.processors import front_end as processing
 from ilc.processors.text import read_tokenizer, takes_tokens
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import OptionError, some
+from ilc.runtime.generation.decoder import RUNTIME
+from ilc.runtime.generation.interface import ENCODED
+from ilc.targets.target import Target
 
 
-def for_options(source: Source, options: Options) -> FrontEnd:
+def for_options(source: Source, options: Options) -> tuple[ForTarget, dict[str, Any]]:
+    """And the options that the model's own files change."""
     if not options.folder or options.plain:
-        return _for_settings(source, options, None)
+        return _for_settings(source, options, None), {}
     reading = Reading(options.folder, source.model.graph)
     changes = _from_folder(reading, options)
     try:
-        options = replace(options, **changes)
-        front_end = _for_settings(source, options, reading)
+        own = _for_settings(source, replace(options, **changes), reading)
     except OptionError as error:
         taken = f"\nSettings came from {some(reading.taken)}. Flags override them, and --plain takes none."
         raise OptionError(f"{error}{taken * bool(reading.taken)}") from error
-    return replace(front_end, settle=partial(replace, **changes), finish=partial(_with_account, front_end, reading))
+
+    def for_target(target: Target) -> tuple[FrontEnd, Target]:
+        front_end, target = own(target)
+        return replace(front_end, finish=partial(_with_account, front_end, reading)), target
+
+    return for_target, changes
 
 
 def for_artifact(source: Source, archive: Archive) -> FrontEnd:
     """The one that built it."""
-    if archive.runtime == generation.RUNTIME:
+    if archive.runtime == RUNTIME:
         return generation.for_artifact(source, archive)
     return FrontEnd(_taking_photos(source, archive.manifest.options.get("preprocess")))
 
@@ -51,9 +60,10 @@ def _from_folder(reading: Reading, options: Options) -> dict[str, Any]:
     inputs, tokenizer = reading.inputs, options.tokenizer
     has_cache = any(name.startswith("past") for name in inputs)
     if tokenizer is None and "input_ids" in inputs:
-        tokenizer = tokenizer_of(reading, takes_tokens(inputs) or (has_cache and "encoder_hidden_states" not in inputs))
+        tokenizer = tokenizer_of(reading, takes_tokens(inputs) or has_cache)
     if tokenizer and has_cache:
-        return {"tokenizer": tokenizer, "folder": None}
+        audio = audio_settings(reading, options.audio, is_decoder=True) if ENCODED in inputs else options.audio
+        return {"tokenizer": tokenizer, "audio": audio, "folder": None}
     return {
         "tokenizer": tokenizer,
         "preprocess": image_settings(reading, options.preprocess),
@@ -63,9 +73,12 @@ def _from_folder(reading: Reading, options: Options) -> dict[str, Any]:
     }
 
 
-def _for_settings(source: Source, options: Options, reading: Reading | None) -> FrontEnd:
+def _for_settings(source: Source, options: Options, reading: Reading | None) -> ForTarget:
     if options.tokenizer is not None and not _is_encoder(source, options, reading is not None):
-        return generation.for_options(source, options)
+        given = bool(options.context), bool(options.end_tokens)
+        return generation.for_options(
+            source, options, generation_settings(reading, *given) if reading else Generating()
+        )
     audio, more = options.audio or {}, (ctc_alphabet(reading) | voice_inputs(reading) if reading else {})
     if "features" in audio:
         processors = processing.Processors(audio=Audio(**audio), more=more)
@@ -77,7 +90,8 @@ def _for_settings(source: Source, options: Options, reading: Reading | None) -> 
             raise OptionError(f"--max-length is {options.max_length}, and the model has {text['positions']} positions")
         text |= {"max_length": options.max_length} if options.max_length else {}
         processors = replace(processors, tokenizer=read_tokenizer(Path(options.tokenizer)), text=text)
-    return processing.front_end(_taking_photos(source, options.preprocess), processors)
+    front_end = processing.front_end(_taking_photos(source, options.preprocess), processors)
+    return lambda target: (front_end, target)
 
 
 def _is_encoder(source: Source, options: Options, is_from_folder: bool) -> bool:

@@ -33,18 +33,18 @@ class FrontEnd:
 
     source: Source
     load: Callable[[Source, DimOptions, ShapeOptions, bool, Callable[[str], str | None]], Graph] = load_graph
-    # It may add passes, and programs to what the target lowers.
-    retarget: Callable[[Target], Target] = lambda target: target
     # Given the graph after its passes: the options with the samples to calibrate and check on, and any notes.
     choose_samples: Callable[[Graph, Options, Rules | None, Progress], tuple[Options, list[str]]] = (
         lambda graph, options, rules, progress: (options, [])
     )
     # Realistic inputs that a finished artifact can make by itself.
     own_samples: Callable[[Archive], list[Feeds] | None] = lambda archive: None
-    # The options with what the model's own files add to them.
-    settle: Callable[[Options], Options] = lambda options: options
     # What it adds to an artifact that has passed its checks.
     finish: Callable[["Job", Archive], Archive] = lambda job, archive: archive
+
+
+# A target's front end, and the target with any passes and programs that it adds.
+ForTarget = Callable[[Target], tuple[FrontEnd, Target]]
 
 
 @dataclass(frozen=True)

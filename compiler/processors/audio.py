@@ -8,10 +8,9 @@ import onnx
 
 from ilc.passes.onnx_io.source import read_source
 from ilc.passes.prepost.audio import FEATURE_MAKERS, Audio, resampling
-from ilc.pipeline import stages
 from ilc.pipeline.job import Job
 from ilc.pipeline.options import Options
-from ilc.pipeline.prepare import FrontEnd, prepare
+from ilc.pipeline.programs import build_alone
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import OptionError
 from ilc.runtime.manifest import Json
@@ -31,7 +30,7 @@ _CHECKED_RATES = (8000, 22050, 44100, 48000, 44056)
 
 def audio_record(audio: Audio, signature: Signature) -> Json:
     is_spectrogram = audio.features == "log-mel"
-    shape = (audio.mels, audio.seconds * audio.sample_rate // audio.hop) if is_spectrogram else ()
+    shape = (audio.mels, audio.frames) if is_spectrogram else ()
     required = [spec for spec in signature.inputs if not spec.optional]
     masks = [spec.name for spec in required if spec.name == "attention_mask" and not is_spectrogram]
     first, *others = [spec for spec in required if spec.name not in masks] or required
@@ -74,10 +73,6 @@ def build_programs(audio: Audio, job: Job) -> dict[str, Archive]:
     def build(name: str, model: onnx.ModelProto) -> Archive:
         own = job.options
         options = Options(target.name, inputs=samples[name], verify=own.verify, self_check=own.self_check)
-        front_end = FrontEnd(read_source(model))
-        prepared = prepare(
-            front_end, target, settings, options, progress := lambda step: job.progress(f"{name}: {step}")
-        )
-        return stages.build(Job(front_end, prepared, False, target, settings, options, job.path, None, progress))
+        return build_alone(job, name, read_source(model), target, settings, options)
 
     return {name: build(name, model) for name, model in _models(audio).items()}

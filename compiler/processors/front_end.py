@@ -18,10 +18,11 @@ from ilc.passes.quantization.rules import Rules
 from ilc.pipeline.job import Job
 from ilc.pipeline.options import Options, Progress
 from ilc.pipeline.prepare import FrontEnd
+from ilc.pipeline.programs import with_programs
 from ilc.processors.audio import audio_record, build_programs, on_onnx_runtime
 from ilc.processors.text import text_record
 from ilc.runtime.artifact import Archive, as_entry, describe_entries
-from ilc.runtime.manifest import MAIN, Json
+from ilc.runtime.manifest import Json
 from ilc.runtime.processors import TEXT, Processor
 from ilc.runtime.processors.audio import audio_processor
 from ilc.runtime.processors.text import text_processor
@@ -46,7 +47,11 @@ class Processors:
 
 
 def front_end(source: Source, processors: Processors) -> FrontEnd:
-    return FrontEnd(source, choose_samples=partial(_choose_samples, processors), finish=partial(_finish, processors))
+    return FrontEnd(
+        source,
+        choose_samples=partial(_choose_samples, processors),
+        finish=lambda job, archive: with_processors(processors, archive.signature, job, archive),
+    )
 
 
 def _choose_samples(
@@ -100,19 +105,11 @@ def _from_python(data: Any, processor: Processor, signature: Signature) -> Any:
     return samples([data]) if is_raw(data) else data if is_stacked else samples(data)
 
 
-def _finish(processors: Processors, job: Job, archive: Archive) -> Archive:
-    (record, stored), programs = processors.settled(archive.signature), dict(archive.manifest.programs)
+def with_processors(processors: Processors, signature: Signature, job: Job, archive: Archive) -> Archive:
+    """`signature` has the inputs that they feed."""
+    record, stored = processors.settled(signature)
+    archive = with_programs(archive, build_programs(processors.audio, job) if processors.audio else {})
     entries = {record["text"]["entry"]: as_entry(stored.encode())} if stored else {}
-    notes = list(archive.manifest.notes)
-    for name, built in (build_programs(processors.audio, job) if processors.audio else {}).items():
-        program = built.manifest.programs[MAIN]
-        moved = (replace(x, files={file: f"{name}.{y}" for file, y in x.files.items()}) for x in program.variants)
-        programs[name] = replace(program, variants=tuple(moved))
-        entries |= {f"{name}.{entry}": data for entry, data in built.entries.items()}
-        reason = job.options.verify and (built.manifest.verification or {})["reason"]
-        notes += [
-            f"the {name} program: {x}" for x in (*built.manifest.notes, *[f"not verified: {reason}"] * bool(reason))
-        ]
     described = {**archive.manifest.entries, **describe_entries(entries)}
-    manifest = replace(archive.manifest, processor=record or None, programs=programs, entries=described, notes=notes)
+    manifest = replace(archive.manifest, processor=record or None, entries=described)
     return replace(archive, manifest=manifest, entries={**archive.entries, **entries})

@@ -80,7 +80,15 @@ def for_all_rows(patch: Patch, node: Node, inputs: Sequence[Tensor], in_rows: Co
         given, attrs["noop_with_empty_axes"] = [inputs[0], from_the_end(gone)], 1
     elif not (
         (node.kind == "Clip" and first_alone)
+        or (node.kind in ("DequantizeLinear", "QuantizeLinear") and _scales_follow(node, has_rows))
         or (node.kind == "Gather" and not has_rows[0] and attrs.get("axis", 0) % rank == 0)
     ):
         raise unrecognized("step", f"{node} cannot be applied to several tokens at once")
     return patch.add_node(node.kind, given, node.outputs, attrs).outputs
+
+
+def _scales_follow(node: Node, has_rows: Sequence[bool]) -> bool:
+    """Whether there is one for all, or one for each block of the last axis."""
+    if node.attrs.get("block_size"):
+        return all(has_rows) and node.attrs.get("axis") == -1
+    return not any(has_rows[1:]) and node.inputs[1].shape in ((), (1,))

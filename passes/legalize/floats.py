@@ -15,8 +15,8 @@ def _is_narrow(x: Tensor) -> bool:
 
 
 def widen(patch: Patch, node: Node) -> Replacement:
-    if node.kind == "Cast" and node.outputs[0].dtype == np.float32 and (wide := _before_narrowing(node.inputs[0])):
-        return wide
+    if node.kind == "Cast" and node.outputs[0].dtype == np.float32 and (before := _before_narrowing(node.inputs[0])):
+        return before
     if node.kind in _LEFT_ALONE or node.subgraphs or any(x.dtype is None for x in (*node.inputs, *node.outputs) if x):
         return None
     attrs = {name: value for name, value in node.attrs.items() if name not in ("precision", "softmax_precision")}
@@ -26,7 +26,7 @@ def widen(patch: Patch, node: Node) -> Replacement:
         attrs.pop("output_dtype", None)
     elif not any(map(_is_narrow, node.inputs)):
         return None
-    results = patch.add_node(node.kind, [_wide(patch, x) for x in node.inputs], node.outputs, attrs).outputs
+    results = patch.add_node(node.kind, [wide(patch, x) for x in node.inputs], node.outputs, attrs).outputs
     return [
         patch.narrow(new, old.dtype) if _is_narrow(old) and new.dtype != old.dtype else new
         for old, new in zip(node.outputs, results, strict=True)
@@ -38,7 +38,7 @@ def _before_narrowing(x: Tensor) -> Tensor | None:
     return node.inputs[0] if node and Mark.NARROWING in node.marks else None
 
 
-def _wide(patch: Patch, x: Tensor) -> Tensor:
+def wide(patch: Patch, x: Tensor) -> Tensor:
     if not _is_narrow(x):
         return x
     return _before_narrowing(x) or patch.add("Cast", x, to=onnx.TensorProto.FLOAT)

@@ -31,6 +31,10 @@ class Audio:
     hop: int = 160
     seconds: int = 30  # that a log-mel spectrogram is padded to
 
+    @property
+    def frames(self) -> int:
+        return self.seconds * self.sample_rate // self.hop
+
 
 def resampling(target: int) -> onnx.ModelProto:
     """Polyphase, as one GEMM. The filter is computed in each call, so one program takes every rate."""

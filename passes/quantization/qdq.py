@@ -180,7 +180,8 @@ def _choose_site(
     tied: bool,
     residuals: set[Node],
 ) -> _Site:
-    if rules.block_bits and not readers[0].is_convolution and readers[0].weights.shape[1] % BLOCK == 0:
+    takes_blocks = rules.block_bits and rules.takes_blocks(readers[0].node) and not readers[0].is_convolution
+    if takes_blocks and readers[0].weights.shape[1] % BLOCK == 0:
         patches = fitted_to.get(readers[0].patch_site)
         return _Site(in_blocks=True, center=center_of(patches) if patches else None)
     if statistics is None:

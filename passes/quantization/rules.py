@@ -47,6 +47,8 @@ class Rules:
     short_sums: bool = False
     # A GEMM has a scale for each BLOCK of its depth, on both sides, and weights of this many bits.
     block_bits: Literal[0, 4, 8] = 0
+    # Whether that goes for this layer. The others have 8 bits and a scale for each row.
+    takes_blocks: Callable[[Node], bool] = lambda node: True
     # A layer that is too sensitive for the type goes to int16 before it goes to float32.
     raises_to_int16: bool = False
     # Samples are few and long. Statistics then take all their rows, and layers are ranked only when over budget.

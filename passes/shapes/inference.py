@@ -21,7 +21,7 @@ _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 LIKE_FIRST_INPUT = {
     **{f"com.microsoft.{op}": (0,) for op in ("BiasGelu", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu")},
     **{f"com.microsoft.Skip{op}Normalization": (0, 3) for op in ("Layer", "SimplifiedLayer")},
-    "ilc.PagedAttention": (0,),
+    **dict.fromkeys(("ilc.PagedAttention", "ilc.PagedCrossAttention"), (0,)),
 }
 # Other operators with no schema, and the input whose type their first output has. Without a type nothing after them
 # would have one, and the check could not tell where the model is steep.

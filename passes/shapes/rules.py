@@ -478,6 +478,11 @@ def _attention(
     return (batch, heads, queries, values[3])
 
 
+@rule("ilc.PagedWrite")
+def _paged_write(node: Node, *operands: Tensor, **_: Any) -> Shape:
+    return (1,)
+
+
 @rule("ilc.RaggedAttention")
 def _ragged_attention(node: Node, *operands: Tensor, **_: Any) -> Shape | list[Shape]:
     """After the mask come the length of each sequence, and the tokens that are kept."""

@@ -13,7 +13,6 @@ from ..errors import ArtifactError, DeviceError, Error, MachineError, OptionErro
 from ..runners import LoadOptions, Runner
 from ..runners.meters import Stopwatch
 from ..runners.ort import GRAPH, WEIGHTS, refusal_of_graph, refusal_of_inputs, session_options, with_profiler
-from ..signature import Feeds
 from . import libcuda
 from .library import release
 from .ort_calls import Calls
@@ -149,15 +148,18 @@ def start(archive: Archive, options: LoadOptions) -> Runner:
     calls = Calls(session, device, context, on_host=archive.manifest.labels)
     run = stopwatch.around(calls.replay if options.cuda_graphs else calls.run)
 
-    def call(feeds: Feeds) -> dict[str, Any]:
+    def checked(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
-            results: dict[str, Any] = on_device(run, calls.adopt_all(feeds))
+            return work()
         except Error:
             raise
         except Exception as error:
             raise _device_failure(error) or refusal_of_inputs(error) from error
-        return results
 
     return Runner(
-        lambda shapes: call, calls.adopt, lambda: options.profile and session.end_profiling(), stopwatch.meter
+        lambda shapes: lambda feeds: checked(lambda: on_device(run, calls.adopt_all(feeds))),
+        calls.adopt,
+        lambda: options.profile and session.end_profiling(),
+        stopwatch.meter,
+        resident=lambda feeds, fetched: checked(lambda: on_device(calls.resident, feeds, fetched)),
     )

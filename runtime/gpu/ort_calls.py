@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
+from ..runners.ort import binding_for, fetching
 from ..signature import Feeds
 from . import libcuda
 from .libcuda import Context
@@ -86,7 +87,10 @@ class Calls:
     def run(self, feeds: Feeds) -> dict[str, Any]:
         if not self._begin(feeds):
             return self._run_on_host(feeds)
-        return {name: y.numpy() if name in self._on_host else y for name, y in self._run_bound(feeds).items()}
+        return self.resident(feeds, self._on_host)
+
+    def resident(self, feeds: Feeds, fetched: Collection[str]) -> dict[str, Any]:
+        return fetching(self._run_bound(feeds), fetched)
 
     def replay(self, feeds: Feeds) -> dict[str, Any]:
         """From one thread only."""
@@ -143,16 +147,8 @@ class Calls:
         return dict(zip(self._outputs, self._session.run(None, feeds, _with_graph(_NO_GRAPH)), strict=True))
 
     def _run_bound(self, feeds: Feeds) -> dict[str, Any]:
-        binding = self._session.io_binding()
-        for name, x in feeds.items():
-            if isinstance(x, _OnGpu):
-                binding.bind_ortvalue_input(name, x.value)
-            else:
-                binding.bind_cpu_input(name, _as_numpy(x))
-        for name in self._outputs:
-            binding.bind_output(name, DEVICE, self._device)
-        binding.synchronize_inputs()  # binding copies an input to where its kernels read it
-        return self._execute(binding, _NO_GRAPH)
+        given = {name: x.value if isinstance(x, _OnGpu) else x for name, x in feeds.items()}
+        return self._execute(binding_for(self._session, given, DEVICE, self._device), _NO_GRAPH)
 
     def _execute(self, binding: Any, graph_id: int) -> dict[str, Any]:
         self._session.run_with_iobinding(binding, _with_graph(graph_id))

@@ -33,8 +33,8 @@ def audio_processor(record: Json, signature: Signature, program: Callable[[str],
 
     def rows(feeds: Feeds) -> list[Row]:
         check_keys(feeds, (AUDIO, SAMPLE_RATE))
-        rate = _rate(feeds.get(SAMPLE_RATE), record["sample_rate"])
-        return [row(_mono(each), rate) for each in _recordings(feeds.get(AUDIO))]
+        rate = checked_rate(feeds.get(SAMPLE_RATE), record["sample_rate"])
+        return [row(mono(each), rate) for each in _recordings(feeds.get(AUDIO))]
 
     return Processor("features", (AUDIO, SAMPLE_RATE), rows, Batching(signature, {}))
 
@@ -47,7 +47,7 @@ def check_duration(record: Json, seconds: float) -> None:
         )
 
 
-def _rate(given: Any, own: int) -> int:
+def checked_rate(given: Any, own: int) -> int:
     rate = given.item() if isinstance(given, np.ndarray) and given.size == 1 else given
     if not (isinstance(rate, Real) and LEAST_RATE <= float(rate) <= MOST_RATE and float(rate).is_integer()):
         raise InputError(
@@ -72,7 +72,7 @@ def _recordings(given: Any) -> list[Any]:
         raise InputError(f"'audio' takes an array of samples, or a list of such arrays ({error})") from error
 
 
-def _mono(samples: Array) -> Array:
+def mono(samples: Array) -> Array:
     kind, is_shaped = (
         samples.dtype.kind,
         samples.ndim == 1 or (samples.ndim == 2 and samples.shape[1] <= _MOST_CHANNELS),

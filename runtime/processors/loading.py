@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from ..artifact import Archive
-from ..errors import ArtifactError, MismatchError
-from ..runners import Call, LoadOptions, install_advice, start_runner
-from ..self_check import self_check_fault
-from ..signature import Feeds
+from ..errors import ArtifactError
+from ..runners import Call, LoadOptions, for_any_shapes, install_advice
+from ..self_check import start_checked
 from . import Processor
 from .audio import audio_processor
 from .rows import GPU_TOKENS, TOKENS_PER_THREAD
@@ -40,17 +39,5 @@ def stored_tokenizer(archive: Archive) -> str:
 
 def _programs(archive: Archive, options: LoadOptions) -> Callable[[str], Call]:
     """Each starts when it is first needed. It runs on the CPU, wherever the model does."""
-
-    @cache
-    def program(name: str) -> Call:
-        own = replace(archive, program=name)
-        runner = start_runner(own, LoadOptions(options.threads))
-        if options.self_check and (fault := self_check_fault(own, runner)):
-            raise MismatchError(f"the {name} program of {archive.path} fails its self-check on this machine: {fault}")
-
-        def call(feeds: Feeds) -> dict[str, object]:
-            return runner.bind({key: x.shape for key, x in feeds.items()})(feeds)
-
-        return call
-
-    return program
+    own = LoadOptions(options.threads, self_check=options.self_check)
+    return cache(lambda name: for_any_shapes(start_checked(replace(archive, program=name), own)))

@@ -1,7 +1,7 @@
 """The one small interface that every runtime has, and the table that finds them."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Runs checked feeds, from any thread, and returns the outputs by name in the graph's order.
 Call = Callable[[Feeds], dict[str, Any]]
+# The same, but only the outputs that are named come back as arrays. The others stay on the device, and can be fed.
+Resident = Callable[[Feeds, Collection[str]], dict[str, Any]]
 Shapes = Mapping[str, tuple[int, ...]]
 
 CLOSED = "this model has been closed; load it again"
@@ -57,6 +59,7 @@ class Runner:
     close: Callable[[], object] = lambda: None  # for what is too scarce to wait for a stray reference
     meter: Meter | None = None
     decoder: "Decoder | None" = None
+    resident: Resident | None = None
 
 
 Start = Callable[[Archive, LoadOptions], Runner]
@@ -83,13 +86,13 @@ def install_advice(extra: str | None) -> str:
 def _taking_strings(start: Start, archive: Archive, options: LoadOptions, texts: TextInputs) -> Runner:
     program = replace(archive.manifest.programs[archive.program], signature=as_compiled(archive.signature, texts))
     runner = start(replace(archive, manifest=replace(archive.manifest, programs={archive.program: program})), options)
-    encode, bind = encoder(texts), lru_cache(lambda *shapes: runner.bind(dict(shapes)))
+    encode, run = encoder(texts), for_any_shapes(runner)
+    return replace(runner, bind=lambda _: lambda feeds: run(encode(feeds)))
 
-    def call(feeds: Feeds) -> dict[str, Any]:
-        numbers = encode(feeds)
-        return bind(*((name, x.shape) for name, x in numbers.items()))(numbers)
 
-    return replace(runner, bind=lambda _: call)
+def for_any_shapes(runner: Runner) -> Call:
+    bind = lru_cache(256)(lambda *shapes: runner.bind(dict(shapes)))
+    return lambda feeds: bind(*((name, x.shape) for name, x in feeds.items()))(feeds)
 
 
 def _registered(archive: Archive, name: str) -> str:

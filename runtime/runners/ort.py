@@ -1,10 +1,11 @@
 """Runs an ONNX graph on ONNX Runtime: the artifacts that hold one, and the compiler's own evaluations."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from ..artifact import Archive, Bytes
@@ -103,6 +104,24 @@ def with_profiler(options: Any, prefix: str | None) -> Any:
     return options
 
 
+def binding_for(session: Any, feeds: Feeds, device: str, index: int) -> Any:
+    """Feeds are arrays or OrtValues. The outputs are left on the device."""
+    binding = session.io_binding()
+    for name, x in feeds.items():
+        if isinstance(x, onnxruntime.OrtValue):
+            binding.bind_ortvalue_input(name, x)
+        else:  # row-major, since ONNX Runtime 1.26 ignores strides
+            binding.bind_cpu_input(name, np.require(x, requirements="C"))
+    for output in session.get_outputs():
+        binding.bind_output(output.name, device, index)
+    binding.synchronize_inputs()  # binding copies an input to where its kernels read it
+    return binding
+
+
+def fetching(results: Mapping[str, Any], fetched: Collection[str]) -> dict[str, Any]:
+    return {name: y.numpy() if name in fetched else y for name, y in results.items()}
+
+
 def cpu_runner(session: Any) -> Runner:
     names, stopwatch = [output.name for output in session.get_outputs()], Stopwatch()
     run = stopwatch.around(session.run)
@@ -114,7 +133,14 @@ def cpu_runner(session: Any) -> Runner:
             raise refusal_of_inputs(error) from error
         return dict(zip(names, results, strict=True))
 
-    return Runner(lambda shapes: call, close=session.end_profiling, meter=stopwatch.meter)
+    def resident(feeds: Feeds, fetched: Collection[str]) -> dict[str, Any]:
+        try:
+            session.run_with_iobinding(binding := binding_for(session, feeds, "cpu", 0))
+        except Exception as error:
+            raise refusal_of_inputs(error) from error
+        return fetching(dict(zip(names, binding.get_outputs(), strict=True)), fetched)
+
+    return Runner(lambda shapes: call, close=session.end_profiling, meter=stopwatch.meter, resident=resident)
 
 
 def refusal_of_graph(archive: Archive, error: Exception) -> ArtifactError:

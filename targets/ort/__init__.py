@@ -43,6 +43,7 @@ ORT_CPU = Target(
     # float throughout, where Softmax gives equal weights.
     passes=tuple(each for each in PASSES if each not in (ATTENTION, NAN_GUARDS, SILU)),
     lower=_lower,
+    keeps_tensors=True,
     objection=_missing_kernel,
 )
 
@@ -59,6 +60,7 @@ def _simulation(rules: Rules) -> Target:
         summary=f"{rules.type.upper()} arithmetic simulated on the CPU, to measure its accuracy. Slower than float32.",
         precision=Precision(rules.type, LOW_PRECISION_ERROR, lambda settings: rules),
         lower=_lower_simulation,
+        keeps_tensors=False,
         objection=lambda op: None,
     )
 

@@ -28,6 +28,7 @@ def error_of(found, wanted):
         (Form(key_heads=4, rotary=False, positions="shape", batch=1), ISAS[-1]),
         (Form(heads=7, key_heads=1, depth=10, positions="mask", attention="guarded"), ISAS[len(ISAS) // 2]),
         (Form(heads=2, key_heads=1, depth=88, attention="operator"), ISAS[0]),
+        (Form(bias=True), ISAS[0]),
     ],
 )
 def test_every_spelling_gives_the_logits_of_a_token_loop(form, isa):
@@ -74,7 +75,6 @@ def prepend(g):
 @pytest.mark.parametrize(
     ("form", "change", "cause"),
     [
-        (Form(bias=True), None, "mask was not recognized.*ALiBi"),
         (Form(tiled=True), None, "grouping of heads was not recognized"),
         (Form(softcap=True), None, r"attention was not recognized.*\(Tanh\)"),
         (Form(), prepend, "cache was not recognized: 'past_key_values.1.key' is not continued by appending"),

@@ -15,7 +15,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import ilc
 from ilc.runtime import artifact
-from ilc.runtime.generation.sampling import sampler
+from ilc.runtime.generation.sampling import Decoding, Sampling, chooser
+from ilc.runtime.generation.scheduler import MAX_KEPT
 from ilc.runtime.generation.text import pieces, until
 from ilc.runtime.machine import shortfall
 from ilc.runtime.model import decoder_of
@@ -43,9 +44,9 @@ def finished(stream):
 
 def watch_steps(model):
     """The number of tokens that each sequence has, in each step."""
-    scheduler, steps = decoder_of(model).scheduler, []
-    run = scheduler._run_step
-    scheduler._run_step = lambda feeds: steps.append(np.bincount(feeds["sequences"]).tolist()) or run(feeds)
+    cache, steps = decoder_of(model).scheduler.cache, []
+    run = cache._step
+    cache._step = lambda feeds: steps.append(np.bincount(feeds["sequences"]).tolist()) or run(feeds)
     return steps
 
 
@@ -55,7 +56,7 @@ def test_prompts_join_running_requests_and_change_nothing(path, greedy):
     streams = []
     for prompt in prompts:
         streams.append(model.generate(prompt, max_tokens=64, temperature=0))
-        decoder_of(model).scheduler.wait_for(streams[-1]._request, len(prompt) + 1)
+        decoder_of(model).scheduler.wait_for(streams[-1]._run.request, len(prompt) + 1)
     assert list(map(finished, streams)) == [greedy(prompt, 64) for prompt in prompts]
     assert steps[:5] == [[3], [1, 127], [1, 8], [1, 1, 33], [1, 1, 1]]
     assert [each.finish_reason for each in streams] == ["length"] * 3 and model.kv_bytes == 0
@@ -77,10 +78,13 @@ def test_the_cache_follows_the_tokens_and_is_freed_however_a_request_ends(path):
     stream = model.generate([1] * 20, max_tokens=180, temperature=0)
     assert model.kv_bytes == 0
     for length in (21, 33, 34, 100):
-        decoder_of(model).scheduler.wait_for(stream._request, length)
+        decoder_of(model).scheduler.wait_for(stream._run.request, length)
         assert model.kv_bytes == -(-(length - 1) // 32) * PAGE
     del stream
-    assert model.kv_bytes == 0 and not decoder_of(model).scheduler.pool.pages[:4].any()
+    assert model.kv_bytes == 0
+    for n in range(2, 2 + MAX_KEPT):  # each displaces an older one
+        finished(model.generate([n] * 32, max_tokens=1))
+    assert decoder_of(model).scheduler.cache.pages[:64].any(1).sum() == MAX_KEPT
     stream = model.generate("a", seed=0)
     next(stream)
     model.close()
@@ -107,7 +111,8 @@ def test_a_thousand_requests_with_cancellations_leak_no_page(path):
     for timer in (each for each in threading.enumerate() if isinstance(each, threading.Timer)):
         timer.join()
     gc.collect()
-    assert model.kv_bytes == 0 and sorted(decoder_of(model).scheduler.pool._free) == list(range(9))
+    assert model.kv_bytes == 0
+    assert len(finished(model.generate([1] * 70, max_tokens=26, temperature=0, beams=2))) == 26  # it needs 8 pages
     assert len(set(map(len, found))) == 9
     assert all(found[n] == request(n, alone, False)[: len(found[n])] for n in range(0, 1000, 7))
 
@@ -115,15 +120,15 @@ def test_a_thousand_requests_with_cancellations_leak_no_page(path):
 @pytest.mark.posix
 def test_an_interrupted_step_is_made_again_and_a_fork_can_generate(path, greedy):
     model = ilc.load(path, 2)
-    scheduler = decoder_of(model).scheduler
-    first, second, run = *(model.generate([n], max_tokens=9, temperature=0) for n in (1, 2)), scheduler._run_step
+    cache = decoder_of(model).scheduler.cache
+    first, second, run = *(model.generate([n], max_tokens=9, temperature=0) for n in (1, 2)), cache._step
 
     def interrupted(feeds):
         run(feeds)
-        scheduler._run_step = run
+        cache._step = run
         raise KeyboardInterrupt
 
-    scheduler._run_step, wanted = interrupted, greedy([2], 9)
+    cache._step, wanted = interrupted, greedy([2], 9)
     with pytest.raises(KeyboardInterrupt):
         next(first)
     if not (child := os.fork()):
@@ -131,8 +136,9 @@ def test_an_interrupted_step_is_made_again_and_a_fork_can_generate(path, greedy)
     assert (first.finish_reason, finished(second), os.waitpid(child, 0)[1]) == ("cancelled", wanted, 0)
 
 
-def test_an_interrupt_at_any_line_changes_no_other_request(path):
-    model, how = ilc.load(path, 1), {"max_tokens": 4, "seed": 3, "temperature": 3}
+@pytest.mark.parametrize("how", [{"seed": 3, "temperature": 3}, pytest.param({"beams": 2}, marks=pytest.mark.full)])
+def test_an_interrupt_at_any_line_changes_no_other_request(path, how):
+    model, how = ilc.load(path, 1), {"max_tokens": 4, **how}
     wanted = finished(model.generate([2] * 31, **how))
     for count in itertools.count():
         first, second, lines = model.generate([1] * 32, **how), model.generate([2] * 31, **how), iter(range(count))
@@ -142,7 +148,7 @@ def test_an_interrupt_at_any_line_changes_no_other_request(path):
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
             if event == "line" and "with " not in line and next(lines, None) is None:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("scheduler.py", "pages.py", "sampling.py")) else None
+            return trace if frame.f_code.co_filename.endswith(("scheduler.py", "pages.py", "requests.py")) else None
 
         sys.settrace(trace)
         try:
@@ -214,12 +220,13 @@ def test_a_bad_request_is_refused_at_once(path, prompt, how, cause):
     ],
 )
 def test_tokens_are_drawn_by_their_probabilities(how, wanted):
-    choose, logits = sampler(*how, 0), np.append(np.log([0.1, 0.5, 0.15, 0.25]) + 90, -np.inf).astype(np.float32)
-    shares = np.bincount([choose(logits, n) for n in range(4000)], minlength=5) / 4000
+    choose = chooser(Decoding(Sampling(how[0], how[1] or 0, how[2], 0), 0, 4000, ()))
+    logits = np.append(np.log([0.1, 0.5, 0.15, 0.25]) + 90, -np.inf).astype(np.float32)
+    shares = np.bincount([choose(logits, [0] * n) for n in range(4000)], minlength=5) / 4000
     np.testing.assert_allclose(shares, wanted, atol=0.025)
     assert np.array_equal(shares > 0, np.greater(wanted, 0))
     with pytest.raises(ilc.Error, match="not finite"):
-        choose(logits * np.nan, 0)
+        choose(logits * np.nan, [])
 
 
 def with_byte_fallback():

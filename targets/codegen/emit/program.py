@@ -5,7 +5,7 @@ from functools import partial
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Atom
-from ilc.runtime.generation.scheduler import PAGE_TOKENS
+from ilc.runtime.generation.requests import PAGE_TOKENS
 from ilc.targets.codegen.emit.callbacks import NAME
 from ilc.targets.codegen.emit.control import control_text, needs_room, room_text, scratch_text, write_guards
 from ilc.targets.codegen.emit.function import Context, Function, string_literal

@@ -1,4 +1,4 @@
-"""Causal attention over a KV cache in pages, for the operator that passes/generation/paging.py writes."""
+"""Attention over a KV cache in pages, for the operators that passes/generation/paging.py writes."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from ilc.targets.codegen.ir.scalars import Buffer
 class PagedAttention:
     """The tensors and the numbers are the arguments of `paged_attention`, in its order."""
 
-    tensors: tuple[Buffer, ...]
+    tensors: tuple[Buffer | None, ...]
     numbers: tuple[Dim, ...]
     pages_each: Dim
     depth: Dim
@@ -25,7 +25,7 @@ class PagedAttention:
     format = FP32
 
     def reads(self) -> list[Buffer]:
-        return list(self.tensors)
+        return [each for each in self.tensors if each]
 
     def operations(self, store: Store) -> Dim:
         return self.work
@@ -38,6 +38,7 @@ class PagedAttention:
 
     def c_text(self, store: Store, context: Context) -> str:
         entry = Function(context, store.buffer)
-        arguments = [*map(entry.pointer, (store.buffer, *self.tensors)), *map(entry.size, self.numbers)]
+        pointers = (entry.pointer(each) if each else "0" for each in (store.buffer, *self.tensors))
+        arguments = [*pointers, *map(entry.size, self.numbers)]
         entry.line(f"paged_attention(job, {', '.join(arguments)});")
         return entry.text(ENTRY)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Dim, Shape
-from ilc.runtime.generation.scheduler import PAGE_TOKENS
+from ilc.runtime.generation.requests import PAGE_TOKENS
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.program import TILE, Guard, Rows, Store, tile_offset
@@ -89,12 +89,59 @@ def _attention(
 
 
 @operator("ilc.PagedAttention")
-def _paged_attention(b: Builder, *operands: View, heads: int, key_heads: int, scale: float, layer_offset: int) -> View:
-    """From `paging.py`: queries, keys and values as [token, head * depth], and then the cache with its tables."""
-    q, *_, pages, cache = operands
-    tokens, depth, result = q.shape[0], q.shape[1] // heads, b.empty(F32, q.shape)
-    tensors = tuple(map(b.dense, (*operands, b.constant(np.array([scale], F32)))))
-    numbers = (tokens, *pages.shape, *cache.shape, layer_offset, heads, key_heads, depth)
-    work = 4 * sizes.product(q.shape) * pages.shape[1] * PAGE_TOKENS
+def _paged_attention(b: Builder, *operands: View, **attrs: Any) -> View:
+    """From `paging.py`: queries, keys and values as [token, head * depth], the cache with its tables, and any bias."""
+    return _paged(b, *operands, **attrs)
+
+
+@operator("ilc.PagedCrossAttention")
+def _paged_cross_attention(b: Builder, q: View, *tables: View, **attrs: Any) -> View:
+    """In place of its position, each token has the last of its source's."""
+    return _paged(b, q, None, None, *tables, **attrs)
+
+
+@operator("ilc.PagedWrite")
+def _paged_write(b: Builder, k: View, v: View, pages: View, cache: View, key_heads: int, layer_offset: int) -> View:
+    """The keys and values of one whole source. Its result only stands for the writing."""
+    positions = views.view(k.shape[:1], lambda i: scalars.size(i[0]))
+    sequences = views.view(k.shape[:1], lambda i: scalars.size(0))
+    return _paged(
+        b,
+        None,
+        k,
+        v,
+        positions,
+        sequences,
+        pages,
+        cache,
+        heads=key_heads,
+        key_heads=key_heads,
+        layer_offset=layer_offset,
+    )
+
+
+def _paged(
+    b: Builder,
+    q: View | None,
+    k: View | None,
+    v: View | None,
+    positions: View,
+    sequences: View,
+    pages: View,
+    cache: View,
+    bias: View | None = None,
+    *,
+    heads: int,
+    key_heads: int,
+    layer_offset: int,
+    scale: float = 0,
+) -> View:
+    rows, result = q or k, b.empty(F32, b.shape)
+    assert rows
+    operands = q, k, v, positions, sequences, pages, cache, bias, b.constant(np.array([scale], F32))
+    tokens, depth = rows.shape[0], rows.shape[1] // heads
+    numbers = (tokens, *pages.shape, *cache.shape, layer_offset, heads, key_heads, depth, bias.shape[1] if bias else 0)
+    work = 4 * sizes.product(q.shape) * pages.shape[1] * PAGE_TOKENS if q else 0
+    tensors = tuple(b.dense(x) if x else None for x in operands)
     b.add_writer(PagedAttention(tensors, numbers, pages.shape[1], depth, work), result.element.detail)
     return result

@@ -1,4 +1,5 @@
-/* Causal attention over a cache in pages. The step's keys and values are written to their pages first.
+/* Attention over a cache in pages. Any keys and values are written to their pages first, and then any queries attend up
+ * to their positions. Cross-attention does the first in the encoder's program, and the second in each step.
  *
  * A page holds PAGE_TOKENS tokens of one sequence. Each layer and head has its keys and then its values there, already
  * packed as the microkernel reads them. */
@@ -10,8 +11,9 @@
 typedef struct {
   f32 *results, *cache;
   const f32 *queries, *keys, *values;
+  const f32 *bias; /* for each head, by distance from the greatest down to 0 */
   const i64 *positions, *sequences, *pages;
-  i64 tokens, table_width, page_floats, heads, key_heads, depth;
+  i64 tokens, table_width, page_floats, heads, key_heads, depth, distances;
   f32 scale;
 } paged;
 
@@ -46,7 +48,7 @@ static void remember_tasks(const void *context, i64 begin, i64 end, void *scratc
 /* Rows count the queries that share this head of keys, token after token from `token` on. */
 static void attend_rows(const paged *a, i64 token, i64 head, i64 first_row, int count, f32 *scores) {
   const i64 group = a->heads / a->key_heads, room = a->table_width * PAGE_TOKENS, width = round_up(a->depth, LANES);
-  const i64 length = a->positions[token] + (first_row + count - 1) / group + 1;
+  const i64 length = a->positions[token + (first_row + count - 1) / group] + 1;
   f32 *results = scores + TILE_ROWS * room;
   const f32 *rows[TILE_ROWS];
   i64 places[TILE_ROWS];
@@ -64,8 +66,12 @@ static void attend_rows(const paged *a, i64 token, i64 head, i64 first_row, int 
   f32 scales[TILE_ROWS];
   for (int r = 0; r < count; r++) {
     f32 *row = scores + r * room;
-    const i64 seen = a->positions[token] + (first_row + r) / group + 1;
+    const i64 seen = a->positions[token + (first_row + r) / group] + 1;
     for (i64 i = 0; i < seen; i += LANES) store_f32(row + i, load_f32(row + i, LANES) * a->scale, LANES);
+    if (a->bias) {
+      const f32 *bias = a->bias + (head * group + (first_row + r) % group + 1) * a->distances - seen;
+      FOR_VECTORS(i, 0, seen, store_f32(row + i, load_f32(row + i, LANES) + load_f32(bias + i, lanes), LANES);)
+    }
     exponentiate(row, room, 1, seen, scales + r);
     for (i64 i = seen; i < length; i++) row[i] = 0;
     rows[r] = row;
@@ -83,10 +89,9 @@ static void attend_rows(const paged *a, i64 token, i64 head, i64 first_row, int 
     })
 }
 
-/* A prompt's tokens go in runs that fill a tile. The task of a run's first token does all of it. */
+/* Tokens that read the same pages go in runs that fill a tile. The task of a run's first token does all of it. */
 INLINE int continues_run(const paged *a, i64 token, i64 run) {
-  return token && a->sequences[token] == a->sequences[token - 1] && a->positions[token] == a->positions[token - 1] + 1 &&
-         a->positions[token] % run;
+  return token % run && a->sequences[token] == a->sequences[token - 1] && a->positions[token] >= a->positions[token - 1];
 }
 
 static void attend_tasks(const void *context, i64 begin, i64 end, void *scratch) {
@@ -110,16 +115,20 @@ INLINE int are_below(const job *job, const i64 *numbers, i64 count, i64 limit) {
 
 static __attribute__((noinline)) void paged_attention(
     const job *job, f32 *results, const f32 *queries, const f32 *keys, const f32 *values, const i64 *positions,
-    const i64 *sequences, const i64 *pages, const f32 *cache, const f32 *scale, i64 tokens, i64 table_rows,
-    i64 table_width, i64 pool, i64 page_floats, i64 layer_offset, i64 heads, i64 key_heads, i64 depth) {
+    const i64 *sequences, const i64 *pages, const f32 *cache, const f32 *bias, const f32 *scale, i64 tokens, i64 table_rows,
+    i64 table_width, i64 pool, i64 page_floats, i64 layer_offset, i64 heads, i64 key_heads, i64 depth, i64 distances) {
   if (!are_below(job, sequences, tokens, table_rows) || !are_below(job, positions, tokens, table_width * PAGE_TOKENS) ||
-      !are_below(job, pages, table_rows * table_width, pool))
+      !are_below(job, pages, table_rows * table_width, pool) || (bias && !are_below(job, positions, tokens, distances)))
     return;
-  const paged a = {results, (f32 *)cache + layer_offset, queries, keys, values, positions, sequences, pages,
-                   tokens, table_width, page_floats, heads, key_heads, depth, *scale};
+  const paged a = {results, (f32 *)cache + layer_offset, queries, keys, values, bias, positions, sequences, pages,
+                   tokens, table_width, page_floats, heads, key_heads, depth, distances, *scale};
+  if (keys) parallel_for(job, remember_tasks, &a, key_heads * tokens, key_heads * tokens * depth * 4);
+  if (!queries) {
+    *results = 0;
+    return;
+  }
   i64 seen = 0;
   for (i64 token = 0; token < tokens; token++) seen += positions[token] + 1;
-  parallel_for(job, remember_tasks, &a, key_heads * tokens, key_heads * tokens * depth * 4);
   /* One token's share is bound by memory, which takes longer than its instructions say. */
   parallel_for(job, attend_tasks, &a, key_heads * tokens, seen * (heads + 8 * key_heads) * depth * 2 / LANES);
 }
