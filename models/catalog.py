@@ -15,7 +15,7 @@ class Recipe:
 # Exporters are pinned, because the graph that they write changes from release to release.
 REQUIREMENTS = {
     "download": ("huggingface_hub",),
-    "export": ("torch==2.13.0", "transformers==5.27.1", "onnx", "gguf"),
+    "export": ("torch==2.13.0", "transformers==5.27.1", "onnx"),
     "timm": ("torch==2.14.1", "torchvision==0.29.1", "timm", "transformers==5.27.1", "onnx", "onnxscript"),
     "yolo": ("torch==2.14.1", "torchvision==0.29.1", "ultralytics-opencv-headless", "onnx", "onnxslim", "onnxruntime"),
     "by_optimum": ("torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.*"),
@@ -26,16 +26,22 @@ REQUIREMENTS = {
         "pillow",
         "soundfile",
     ),
-    "by_genai": ("torch==2.13.0", "transformers==5.27.1", "onnxruntime-genai==0.18.*", "onnx", "onnx-ir", "tqdm"),
+    # The benchmarks' peers run in this one too.
+    "by_genai": (
+        *("torch==2.13.0", "transformers==5.27.1", "onnxruntime-genai==0.18.*", "onnx", "onnx-ir", "tqdm"),
+        *("ctranslate2", "soundfile", "soxr", "gguf"),
+    ),
     "by_tf2onnx": ("tensorflow-cpu==2.19.*", "tf-keras==2.19.*", "tf2onnx"),
     "by_onnxruntime": ("onnxruntime==1.32.*", "onnx", "onnx-ir", "sympy"),
     "tables": ("skl2onnx==1.20.0", "onnxmltools", "lightgbm", "xgboost-cpu", "packaging", "pandas"),
     "digits": ("scikit-learn", "skl2onnx==1.20.0"),
+    "speech": ("piper-tts==1.*", "huggingface_hub"),
     "mobilenet": ("onnx",),
 }
 
 _KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LJ_SPEECH = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 RECIPES = {
     "minilm": Recipe("download", ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
     "resnet18": Recipe("export", ("image", "microsoft/resnet-18")),
@@ -45,7 +51,7 @@ RECIPES = {
     "whisper-tiny-encoder": Recipe("export", ("speech", "openai/whisper-tiny")),
     "detr-resnet50": Recipe("export", ("detection", "facebook/detr-resnet-50"), "timm"),
     "decoder": Recipe("decoder", (_SMOLLM2,), "export"),
-    "decoder-gguf": Recipe("llama_cpp", (_SMOLLM2,), "export", ".gguf"),
+    "decoder-gguf": Recipe("llama_cpp", (_SMOLLM2,), "by_genai", ".gguf"),
     "decoder-gpt2": Recipe("decoder", ("distilbert/distilgpt2",), "export"),
     "resnet50-folder": Recipe("by_optimum", ("microsoft/resnet-50", "image-classification", "."), "pipelines", ""),
     "wav2vec2-folder": Recipe(
@@ -61,10 +67,12 @@ RECIPES = {
         )
     },
     "smollm2-genai-folder": Recipe("by_genai", (_SMOLLM2, "int4"), suffix=""),
+    "smollm2-genai-fp32-folder": Recipe("by_genai", (_SMOLLM2, "fp32"), suffix=""),
     "digits-mlp": Recipe("digits"),
     "mobilenetv2-random": Recipe("mobilenet"),
     "minilm-quantized": Recipe("download", ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")),
-    "piper": Recipe("download", ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")),
+    "piper": Recipe("download", _LJ_SPEECH),
+    "speech": Recipe("speech", _LJ_SPEECH, suffix=""),
     "kokoro": Recipe("download", (_KOKORO, "onnx/model.onnx")),
     "kokoro-quantized": Recipe("download", (_KOKORO, "onnx/model_quantized.onnx")),
     "deeplabv3-mobilenet": Recipe("torch_models", ("torchscript", "deeplabv3_mobilenet_v3_large", "512"), "timm"),

@@ -1,4 +1,4 @@
-"""Write a Llama model's weights as GGUF, with no vocabulary: enough for llama.cpp's benchmark."""
+"""Write a Llama model's weights as GGUF, with SmolLM's kind of tokenizer."""
 
 import json
 import sys
@@ -23,7 +23,18 @@ def main(output: str, repository: str) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    tokenizer = json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())
+    vocabulary, special = tokenizer["model"]["vocab"], {each["id"] for each in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(vocabulary))]
+    )
+    writer.add_token_merges(
+        [each if isinstance(each, str) else " ".join(each) for each in tokenizer["model"]["merges"]]
+    )
+    writer.add_add_bos_token(False)
     for name, tensor in load_file(hf_hub_download(repository, "model.safetensors")).items():
         array = tensor.float().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and not halves

@@ -22,13 +22,16 @@ class Form:
     rotary: bool = True  # or else a table of 200 positions
     positions: str = "input"  # or from the "shape" of the past, or the "mask"
     attention: str = "spelled"  # or "guarded", as PyTorch's fused one is exported; or ONNX's "operator"
+    # Or as onnxruntime-genai writes it: "packed" into GroupQueryAttention, which rotates; "grouped", or "multi-head".
     window: int = 0
     slows_at: int = 0  # a prompt that reaches this position has slower angles throughout
     stored_mask: bool = False  # a slice of a triangle of 180 rows
-    bias: bool = False  # as in ALiBi
+    bias: str = ""  # by "distance", as in ALiBi; or one that grows with the "length"
     tiled: bool = False  # the heads of keys repeat as a whole, and not one by one
     softcap: bool = False
     batch: int | str = "batch"
+    interleaved: int = 0  # for ONNX Runtime's rotary embeddings
+    rotated: int = 16  # of each head, in those
 
 
 def write_tokenizer(path="tokenizer.json"):
@@ -47,7 +50,8 @@ def build(form):
     ids = g.input("input_ids", i64([[1]]), [form.batch, "sequence"])
     seen = g.input("attention_mask", i64([[1]]), [form.batch, "past + sequence"])
     empty = np.zeros((1, form.key_heads, 0, form.depth), np.float32)
-    dims = [form.batch, form.key_heads, "past", form.depth]
+    is_fused = form.attention in ("packed", "grouped", "multi-head")
+    dims = [form.batch, form.key_heads, "past", "head_size" if is_fused else form.depth]
     pasts = [[g.input(f"past_key_values.{n}.{kind}", empty, dims) for kind in ("key", "value")] for n in range(2)]
 
     def size(x, axis):
@@ -71,7 +75,10 @@ def build(form):
         )
         visible = g.Slice(stored, starts, ends)
     mask = g.Where(visible, f32(0), f32(-np.inf if form.attention == "guarded" else -1e30))
-    mask = g.Sub(mask, g.Cast(age, to=TensorProto.FLOAT)) if form.bias else mask
+    if form.bias:
+        slopes = f32(0.5 ** np.arange(1, form.heads + 1)).reshape(-1, 1, 1)
+        distances = age if form.bias == "distance" else g.Mul(g.Range(i64(0), total, i64(1)), total)
+        mask = g.Sub(mask, g.Mul(g.Cast(distances, to=TensorProto.FLOAT), slopes))
 
     table = g.rand(VOCABULARY, width, scale=0.3)
     x = g.Gather(table, ids)
@@ -104,14 +111,36 @@ def build(form):
         wide = g.Expand(g.Unsqueeze(x, i64([2])), i64([1, 1, group, 1, 1]))
         return g.Reshape(wide, i64([0, form.heads, -1, form.depth])) if form.key_heads > 1 else x
 
-    g.output("logits")
-    for n, (past_k, past_v) in enumerate(pasts):
-        h, presents = normal(x), [f"present.{n}.key", f"present.{n}.value"]
+    def fused(h, pasts, presents):
+        own, counts = {"domain": "com.microsoft", "num_heads": form.heads}, (form.heads, form.key_heads, form.key_heads)
+        turns = np.outer(range(200), 100.0 ** -np.linspace(0, 1, form.rotated // 2))
+        tables, out = [f32(np.cos(turns)), f32(np.sin(turns))], [f"{presents[0]}.attended", *presents]
+        lengths = [
+            g.Cast(x, to=TensorProto.INT32) for x in (g.Sub(g.ReduceSum(seen, i64([1]), keepdims=0), i64(1)), total)
+        ]
+        grouped = {"kv_num_heads": form.key_heads, "local_window_size": form.window or -1, "out": out, **own}
+        if form.attention == "packed":
+            rotary, packed = (
+                {"do_rotary": 1, "rotary_interleaved": form.interleaved},
+                project(h, width, sum(counts) * form.depth),
+            )
+            return g.GroupQueryAttention(packed, "", "", *pasts, *lengths, *tables, **rotary, **grouped)[0]
+        q, k, v = (project(h, width, count * form.depth) for count in counts)
+        rotary = {"interleaved": form.interleaved, "rotary_embedding_dim": form.rotated, **own}
+        q, k = (
+            g.RotaryEmbedding(x, positions, *tables, **rotary | {"num_heads": n})
+            for x, n in zip((q, k), counts[:2], strict=True)
+        )
+        if form.attention == "grouped":
+            return g.GroupQueryAttention(q, k, v, *pasts, *lengths, **grouped)[0]
+        return g.MultiHeadAttention(q, k, v, "", "", mask, *pasts, out=out, **own)[0]
+
+    def plain(h, pasts, presents):
         q, k, v = heads_of(h, form.heads, True), heads_of(h, form.key_heads, True), heads_of(h, form.key_heads, False)
         if form.attention == "operator":
-            y = g.Attention(q, k, v, mask, past_k, past_v, out=[f"attended{n}", *presents])[0]
+            y = g.Attention(q, k, v, mask, *pasts, out=[f"{presents[0]}.attended", *presents])[0]
         else:
-            k, v = g.Concat(past_k, k, axis=2, out=presents[0]), g.Concat(past_v, v, axis=-2, out=presents[1])
+            k, v = g.Concat(pasts[0], k, axis=2, out=presents[0]), g.Concat(pasts[1], v, axis=-2, out=presents[1])
             keys, root = g.Transpose(repeated(k), perm=[0, 1, 3, 2]), f32(form.depth**-0.25)
             if form.attention == "guarded":
                 weights = g.Softmax(g.Add(g.MatMul(g.Mul(q, root), g.Mul(keys, root)), mask))
@@ -120,7 +149,12 @@ def build(form):
                 scores = g.Div(g.MatMul(q, keys), f32(form.depth**0.5))
                 weights = g.Softmax(g.Add(g.Tanh(scores) if form.softcap else scores, mask))
             y = g.MatMul(weights, repeated(v))
-        x = g.Add(x, project(g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), i64([0, 0, width])), width, width))
+        return g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), i64([0, 0, width]))
+
+    g.output("logits")
+    for n, own in enumerate(pasts):
+        h, presents = normal(x), [f"present.{n}.key", f"present.{n}.value"]
+        x = g.Add(x, project((fused if is_fused else plain)(h, own, presents), width, width))
         inner = project(normal(x), width, 96)
         x = g.Add(x, project(g.Mul(inner, g.Sigmoid(inner)), 96, width))
         g.output(*presents)
@@ -134,14 +168,15 @@ def compile_decoder(g, target="cpu", **options):
     return ilc.compile(g.model(), target, **{"tokenizer": "tokenizer.json", "context": 200, **options})
 
 
-def loop(g):
+def loop(g, model=None):
     """A function that feeds the source one token at a time: (prompt, count) -> the greedy tokens, and all logits."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = ort.InferenceSession(g.model().SerializeToString(), options)
+    session = ort.InferenceSession((model or g.model()).SerializeToString(), options)
 
     def run(prompt, count=0):
         feeds, tokens, rows = dict(g.feeds), list(prompt), []
+        feeds |= {x.name: feeds[x.name].astype(np.float16) for x in session.get_inputs() if "float16" in x.type}
         for n in range(len(prompt) + max(count - 1, 0)):
             step = {"input_ids": [[tokens[n]]], "attention_mask": [[1] * (n + 1)], "position_ids": [[n]]}
             logits, *presents = session.run(None, feeds | {name: i64(x) for name, x in step.items() if name in feeds})

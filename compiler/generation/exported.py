@@ -36,28 +36,35 @@ _CHECKED_TOKENS = 24  # of each text
 
 
 def front_end(source: Source, decoder: Decoder, audio: Audio | None) -> FrontEnd:
-    def texts(options: Options) -> list[Feeds]:
-        """As the artifact's `run` takes them."""
-        data, signature = options.calibration if options.inputs is None else options.inputs, _signature(decoder, 0)
-        made_up = samples.random_samples(decoder, signature)
-        if data is None:
-            return made_up
-        if decoder.encoder and (sources := samples.sources_in(data, decoder, audio)):
-            return [{**made_up[-1], **each} for each in sources[:_MOST_TEXTS]]
-        return (samples.passages_in(data, decoder, decoder.context) or read_samples(data, signature))[:_MOST_TEXTS]  # type: ignore[arg-type]
-
     def choose_samples(
         graph: Graph, options: Options, rules: Rules | None, progress: Progress
     ) -> tuple[Options, list[str]]:
         if options.save_statistics:
             raise OptionError(f"--save-stats does not apply to a decoder on the target {options.target}")
         with step("running the source model", progress):
-            given = texts(options)
-            chosen[options.target], calls = given, _calls(source, decoder, given)
-        return replace(options, calibration=None, inputs=calls), []
+            if (texts := _from_files(decoder, audio, options)) is None:
+                texts = read_samples(_data(options), _signature(decoder, 0))[:_MOST_TEXTS]
+            return replace(options, calibration=None, inputs=_calls(source, decoder, texts)), []
 
-    chosen: dict[str, list[Feeds]] = {}
-    return FrontEnd(source, choose_samples=choose_samples, finish=partial(_finish, source, decoder, chosen))
+    return FrontEnd(source, choose_samples=choose_samples, finish=partial(_finish, source, decoder, audio))
+
+
+def _data(options: Options) -> Any:
+    return options.calibration if options.inputs is None else options.inputs
+
+
+def _made_up(decoder: Decoder) -> list[Feeds]:
+    return samples.random_samples(decoder, _signature(decoder, 0))
+
+
+def _from_files(decoder: Decoder, audio: Audio | None, options: Options) -> list[Feeds] | None:
+    """As the artifact's `run` takes them. None if the user gave arrays."""
+    if (data := _data(options)) is None:
+        return _made_up(decoder)
+    if not decoder.encoder:
+        return (passages := samples.passages_in(data, decoder, decoder.context)) and passages[:_MOST_TEXTS]
+    sources = samples.sources_in(data, decoder, audio)
+    return sources and [{**_made_up(decoder)[-1], **each} for each in sources[:_MOST_TEXTS]]
 
 
 def _calls(source: Source, decoder: Decoder, texts: list[Feeds]) -> list[Feeds]:
@@ -86,21 +93,21 @@ def _signature(decoder: Decoder, vocabulary: int) -> Signature:
     return Signature((*first.inputs, tokens), (TensorSpec("logits", "float32", (SEQUENCE, vocabulary)),), dimensions)
 
 
-def _finish(source: Source, decoder: Decoder, chosen: dict[str, list[Feeds]], job: Job, built: Archive) -> Archive:
-    interface, texts, parts = decoder.interface, chosen[job.options.target], {}
+def _finish(source: Source, decoder: Decoder, audio: Audio | None, job: Job, built: Archive) -> Archive:
+    interface, texts, parts = decoder.interface, _from_files(decoder, audio, job.options) or _made_up(decoder), {}
     if encoder := decoder.encoder:
         feeds = [with_mask({encoder.input: each[encoder.input]}, encoder.mask) for each in texts]
-        options = replace(job.options, inputs=feeds, keep_float=(), dump=None, audio=None)
+        options = replace(job.options, inputs=feeds, calibration=None, keep_float=(), dump=None, audio=None)
         parts[ENCODER] = build_alone(job, ENCODER, encoder.source, job.target, job.settings, options)
-    assert isinstance(job.options.inputs, list)
-    vocabulary = oracles(source)[ONNX_RUNTIME](job.options.inputs[0])[interface.logits].shape[-1]
+    whole = in_a_loop(source, decoder)
+    vocabulary = oracles(whole)[ONNX_RUNTIME](_made_up(decoder)[-1])["logits"].shape[-1]
     if vocabulary < decoder.vocabulary:
         raise OptionError(f"the tokenizer has {decoder.vocabulary} tokens, and the model scores only {vocabulary}")
     sizes = [each.heads * each.depth * np.dtype(each.dtype).itemsize for each in interface.cache if not each.is_cross]
-    files, details = stored(decoder, page_bytes=PAGE_TOKENS * sum(sizes), interface=asdict(interface))
-    details["decoder"]["interface"]["cache"] = list(details["decoder"]["interface"]["cache"])
+    record = asdict(interface) | {"cache": list(map(asdict, interface.cache))}
+    files, details = stored(decoder, page_bytes=PAGE_TOKENS * sum(sizes), interface=record)
     main = Program(RUNTIME, _signature(decoder, vocabulary), (Variant({}, details, {name: name for name in files}),))
-    entries, whole = {**built.entries, **files}, in_a_loop(source, decoder)
+    entries = {**built.entries, **files}
     manifest = replace(
         built.manifest,
         programs={MAIN: main},

@@ -88,7 +88,7 @@ class Decoder:
         else:
             request, decoding = self.request(tokens, asked)
         run = Run(self.scheduler, request)
-        return Generation(run, run.tokens(decoding), tokens, self._decode, self.end_tokens, asked.stops)
+        return Generation(run, run.tokens(decoding), tokens, self._decode, decoding.ends, asked.stops)
 
     def transcribe(self, recording: Recording, language: str | None, task: str | None, asked: Asked) -> Generation:
         speech, prompt = self.described["speech"], self.source["start"]

@@ -1,54 +1,62 @@
-"""A decoder at each precision, for ONNX Runtime and for llama.cpp."""
+"""Calls llama.cpp's programs, and the libraries in `peer_generators`."""
 
 import json
-import logging
+import re
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import onnx
-
-from scripts.benchmarks.contenders import model_path
-
-_GGUF_TYPES = {"cpu": "F32", "cpu-int8": "Q8_0", "cpu-int4": "Q4_0"}
+from scripts.benchmarks.contenders import ROOT, model_path
 
 
-def for_onnx_runtime(source: Path, target: str) -> Path:
-    """MatMulNBits in blocks of 32 on 8-bit activations, its fastest form. The head has 8 bits, as ours does."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+@contextmanager
+def libraries() -> Iterator[Callable[..., Any]]:
+    model_path("smollm2-genai-folder")  # which makes their environment
+    command = [ROOT / ".cache/environments/by_genai/bin/python", "-m", "scripts.benchmarks.peer_generators"]
+    with subprocess.Popen(
+        [*command, ROOT / ".cache/models/ctranslate2"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as worker:
 
-    if target == "cpu":
-        return source
-    if not (path := source.with_suffix(f".ort-{target}.onnx")).exists():
-        logging.disable(logging.INFO)
-        model = _without_gemms(onnx.load(source))
-        head = [node.name for node in model.graph.node if "logits" in node.output]
-        for bits, spared in [(4, head), (8, [])][target == "cpu-int8" :]:
-            quantizer = MatMulNBitsQuantizer(model, bits, 32, True, accuracy_level=4, nodes_to_exclude=spared)
-            quantizer.process()
-            model = quantizer.model.model
-        onnx.save(model, path)
+        def call(*arguments: Any) -> Any:
+            print(json.dumps(arguments, default=str), file=worker.stdin, flush=True)
+            return json.loads(worker.stdout.readline())
+
+        yield call
+
+
+@cache
+def llama_programs() -> Path:
+    return Path(subprocess.check_output([ROOT / "scripts/llama-cpp"], text=True).strip())
+
+
+def _llama(program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [llama_programs() / f"llama-{program}", *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True)
+
+
+def gguf(kind: str, calibration: Path | None = None) -> Path:
+    """A text to calibrate on gives it an importance matrix."""
+    whole = model_path("decoder-gguf")
+    if not (path := whole.with_suffix(f".{kind}{'.calibrated' * bool(calibration)}.gguf")).exists():
+        if calibration and not (matrix := whole.with_suffix(".imatrix.gguf")).exists():
+            _llama("imatrix", "-m", whole, "-f", calibration, "-o", matrix, "--chunks", 10, "--no-ppl")
+        _llama("quantize", *("--imatrix", matrix) if calibration else (), whole, path, kind)
     return path
 
 
-def _without_gemms(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The quantizer takes only MatMul. These are GPT-2's, which transpose and scale nothing."""
-    nodes, make = [], onnx.helper.make_node
-    for node in model.graph.node:
-        if node.op_type == "Gemm":
-            nodes.append(make("MatMul", node.input[:2], [product := f"{node.name}/product"], node.name))
-            nodes.append(make("Add", [product, node.input[2]], node.output))
-        else:
-            nodes.append(node)
-    model.graph.MergeFrom(onnx.GraphProto(node=nodes))
-    del model.graph.node[: -len(nodes)]
-    return model
+def llama_seconds(path: Path, threads: int, past: int, tokens: int, prompt: int) -> tuple[float, float]:
+    """For one token and for a prompt, each with or without flash attention. Its benchmark does no sampling."""
+
+    def fastest(flags: str) -> float:
+        rows = json.loads(_llama("bench", "-m", path, *f"{flags} -t {threads} -r 1 -fa 0,1 -o json".split()).stdout)
+        return max(each["avg_ts"] for each in rows)
+
+    return 1 / fastest(f"-p 0 -n {tokens} -d {past}"), prompt / fastest(f"-p {prompt} -n 0")
 
 
-def llama_seconds(programs: Path, target: str, threads: int, past: int, tokens: int) -> float:
-    """For one token, by its own benchmark, which does no sampling."""
-    whole = model_path("decoder-gguf")
-    if not (path := whole.with_suffix(f".{_GGUF_TYPES[target]}.gguf")).exists():
-        subprocess.run([programs / "llama-quantize", whole, path, _GGUF_TYPES[target]], check=True, capture_output=True)
-    flags = f"-p 0 -n {tokens} -d {past} -t {threads} -r 1 -fa 0,1 -o json".split()
-    done = subprocess.run([programs / "llama-bench", "-m", path, *flags], check=True, capture_output=True)
-    return 1 / max(each["avg_ts"] for each in json.loads(done.stdout))
+def llama_perplexity(path: Path, text: Path, window: int, windows: int) -> float:
+    done = _llama("perplexity", "-m", path, "-f", text, "-c", window, "--chunks", windows, "--no-escape")
+    return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import ilc
-from tests.building import RUNNABLE_ISAS, i64, ilc_, reference
+from tests.building import RUNNABLE_ISAS, f32, i64, ilc_, reference
 from tests.decoders import END, VOCABULARY, Form, build, compile_decoder, loop, write_tokenizer
 
 TEXT = np.random.default_rng(0).integers(0, VOCABULARY, 170)
@@ -18,7 +18,7 @@ def logits_of(built):
 
 
 def error_of(found, wanted):
-    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    return np.linalg.norm(found - wanted) / np.linalg.norm(f32(wanted))
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,11 @@ def error_of(found, wanted):
         (Form(key_heads=4, rotary=False, positions="shape", batch=1), ISAS[-1]),
         (Form(heads=7, key_heads=1, depth=10, positions="mask", attention="guarded"), ISAS[len(ISAS) // 2]),
         (Form(heads=2, key_heads=1, depth=88, attention="operator"), ISAS[0]),
-        (Form(bias=True), ISAS[0]),
+        (Form(bias="distance"), ISAS[0]),
+        (Form(attention="packed"), ISAS[0]),
+        (Form(attention="grouped", depth=24, interleaved=1), ISAS[0]),
+        pytest.param(Form(attention="packed", depth=32, interleaved=1), ISAS[0], marks=pytest.mark.full),
+        pytest.param(Form(attention="multi-head", key_heads=4, bias="distance"), ISAS[0], marks=pytest.mark.full),
     ],
 )
 def test_every_spelling_gives_the_logits_of_a_token_loop(form, isa):
@@ -36,6 +40,45 @@ def test_every_spelling_gives_the_logits_of_a_token_loop(form, isa):
     np.testing.assert_allclose(logits_of(built), loop(g)(TEXT)[1], atol=2e-4)
     assert built.manifest["verification"]["status"] == "verified"
     assert [each["kind"] for each in built.manifest["details"]["kernels"]].count("paged attention") == 2
+
+
+def in_float16(model, keep_io_types):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    return convert_float_to_float16(model, keep_io_types=keep_io_types)
+
+
+def in_dynamic_int8(model, per_channel):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(model, "int8.onnx", per_channel=per_channel, reduce_range=True)
+    return onnx.load("int8.onnx")
+
+
+@pytest.mark.parametrize(
+    ("convert", "limit"),
+    [(in_float16, 0.01), (in_dynamic_int8, 0.03)],
+)
+@pytest.mark.parametrize("flag", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_decoder_that_onnx_runtime_has_converted(convert, limit, flag):
+    (g := build(Form(depth=8))).save()
+    model, _ = convert(onnx.load("model.onnx"), flag), write_tokenizer()
+    built = ilc.compile(model, tokenizer="tokenizer.json", context=200)
+    assert built.manifest["verification"]["status"] == "verified"
+    assert error_of(logits_of(built), loop(g, model)(TEXT)[1]) < limit
+
+
+def test_what_cannot_be_paged_generates_on_onnx_runtime():
+    g, prompt = build(Form(softcap=True, window=40)), TEXT[:140].tolist()
+    with pytest.raises(ilc.Error, match="--target ort-cpu"):
+        compile_decoder(g)
+    model, (wanted, logits) = ilc.load(compile_decoder(g, "ort-cpu", output="lm.ilc").path), loop(g)(prompt, 20)
+    np.testing.assert_allclose(model.run({"input_ids": i64(prompt)})["logits"], logits[:140], atol=2e-4)
+    for known in (0, 10):  # the second continues from the tensors of the first
+        "".join(stream := model.generate(prompt + wanted[:known], max_tokens=10, temperature=0))
+        assert (stream.tokens, model.kv_bytes) == (wanted[known:][:10], 0)
+    onnx.save(g.model(), "model.onnx")
+    assert "verified" in ilc_("verify", "lm.ilc")
 
 
 def test_a_prompt_gets_logits_and_the_last_layer_for_its_last_token_only():
@@ -47,7 +90,13 @@ def test_a_prompt_gets_logits_and_the_last_layer_for_its_last_token_only():
 
 @pytest.mark.parametrize(
     ("form", "context"),
-    [(Form(rotary=False), 200), (Form(window=40), 40), (Form(stored_mask=True), 180), (Form(slows_at=170), 170)],
+    [
+        (Form(rotary=False), 200),
+        (Form(window=40), 40),
+        (Form(stored_mask=True), 180),
+        (Form(slows_at=170), 170),
+        (Form(attention="packed", window=40), 40),
+    ],
 )
 def test_the_context_ends_where_the_model_does(form, context):
     built = compile_decoder(build(form), context=None)
@@ -75,6 +124,7 @@ def prepend(g):
 @pytest.mark.parametrize(
     ("form", "change", "cause"),
     [
+        (Form(bias="length"), None, "mask was not recognized.*distances alone"),
         (Form(tiled=True), None, "grouping of heads was not recognized"),
         (Form(softcap=True), None, r"attention was not recognized.*\(Tanh\)"),
         (Form(), prepend, "cache was not recognized: 'past_key_values.1.key' is not continued by appending"),

@@ -117,6 +117,67 @@ def test_a_thousand_requests_with_cancellations_leak_no_page(path):
     assert all(found[n] == request(n, alone, False)[: len(found[n])] for n in range(0, 1000, 7))
 
 
+def test_a_prompt_starts_from_the_pages_of_one_that_began_the_same(path, greedy):
+    model, first = ilc.load(path), list(range(70))
+    steps, second = watch_steps(model), [*first, *greedy(first, 30), 5, 6]
+    for prompt, computed in ((first, 70), (second, 102 - 96), ([*first[:40], 9], 41 - 32), (first[:64], 32)):
+        steps.clear()
+        assert finished(model.generate(prompt, max_tokens=30, temperature=0)) == greedy(prompt, 30)
+        assert (steps[0], model.kv_bytes) == ([computed], 0)
+    steps.clear()
+    prompts = [[7] * 130 + [n] for n in range(2)]
+    streams = [model.generate(prompt, max_tokens=3, temperature=0) for prompt in prompts]
+    assert list(map(finished, streams)) == [greedy(prompt, 3) for prompt in prompts]
+    assert steps[:2] == [[128], [3, 3]]
+
+
+def test_shared_pages_change_no_text_however_tight_the_cache(path):
+    model, alone, random = ilc.load(path, kv_memory=12 * PAGE), ilc.load(path), np.random.default_rng(0)
+    stems, streams = random.integers(0, 256, (3, 110)).tolist(), []
+    for seed in range(150):
+        prompt = [*stems[seed % 3][: random.integers(110)], *random.integers(0, 256, 2).tolist()]
+        how = {"max_tokens": 6} | ({"seed": seed} if seed % 4 else {"beams": 2})
+        streams.append((model.generate(prompt, **how), prompt, how))
+        stream = streams[random.integers(max(len(streams) - 4, 0), len(streams))][0]
+        stream.close() if seed % 7 == 0 else next(stream, None)
+    for stream, prompt, how in streams:
+        decoder_of(alone).scheduler._kept.clear()
+        found, wanted = finished(stream), finished(alone.generate(prompt, **how))
+        assert found == (wanted[: len(found)] if stream.finish_reason == "cancelled" else wanted)
+    assert model.kv_bytes == 0
+
+
+def logprobs_after(model, tokens):
+    logits = model.run({"input_ids": np.array(tokens)})["logits"][-1].astype(float)
+    return logits - np.log(np.exp(logits).sum())
+
+
+def test_beams_find_the_texts_of_a_search_with_no_cache(path):
+    model, prompt = ilc.load(path), list(range(29))
+    beams = [(0, prompt)]
+    for _ in range(8):
+        scored = ((score + x, [*text, n]) for score, text in beams for n, x in enumerate(logprobs_after(model, text)))
+        beams = sorted(scored, reverse=True)[:3]
+    stream = model.generate(prompt, max_tokens=8, beams=3, logprobs=0)
+    assert (prompt + finished(stream), stream.finish_reason, model.kv_bytes) == (beams[0][1], "length", 0)
+    assert sum(x for each in stream.logprobs for x in each.values()) == pytest.approx(beams[0][0], abs=1e-3)
+
+
+def test_penalties_and_log_probabilities(path):
+    model, tokens = ilc.load(path), [5, 6, 7]
+    how = {"repetition_penalty": 1.1, "presence_penalty": -3, "frequency_penalty": 1.2, "logprobs": 3}
+    stream = model.generate(tokens, max_tokens=25, temperature=0, **how)
+    for token, reported in zip(finished(stream), stream.logprobs, strict=True):
+        logits, logprobs = model.run({"input_ids": np.array(tokens)})["logits"][-1], logprobs_after(model, tokens)
+        assert reported == pytest.approx({n: logprobs[n] for n in (*np.argsort(logprobs)[-3:], token)}, abs=1e-4)
+        for n in set(tokens):
+            count = tokens[3:].count(n)
+            logits[n] = min(logits[n] * 1.1, logits[n] / 1.1) + 3 * bool(count) - 1.2 * count
+        assert token == logits.argmax()
+        tokens.append(token)
+    assert 3 < len(set(tokens)) < len(tokens)
+
+
 @pytest.mark.posix
 def test_an_interrupted_step_is_made_again_and_a_fork_can_generate(path, greedy):
     model = ilc.load(path, 2)
@@ -200,6 +261,11 @@ def test_text_ends_at_a_stop_string_or_an_end_token(path, greedy):
         ("a", {"top_k": 0.5}, "top_k"),
         ("a", {"seed": -1}, "seed"),
         ("a", {"stop": ""}, "stop"),
+        ("a", {"beams": 2, "top_p": 0.5}, "do not go with beams"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"language": "fr"}, "go with audio"),
+        (None, {"audio": np.zeros(9), "sample_rate": 16000}, "takes a prompt"),
+        (None, {}, "one string"),
     ],
 )
 def test_a_bad_request_is_refused_at_once(path, prompt, how, cause):
