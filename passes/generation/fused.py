@@ -9,18 +9,16 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.graph import Graph, Mark, Node, Tensor
 from ilc.passes.ir.match import either_order, is_float32, made_by
 from ilc.passes.ir.parameters import shape_of, static
-from ilc.passes.ir.rewrite import Patch, Replacement, redirect, rewrite
-from ilc.passes.legalize import floats, microsoft
+from ilc.passes.ir.rewrite import Patch, Replacement, redirect
+from ilc.passes.legalize import floats, function_bodies, microsoft
 from ilc.passes.legalize.forms import OMITTED, Rule, apply_rule, refuse_if
 from ilc.passes.quantization.run_time import scale_each_row
-from ilc.passes.simplify import no_ops
 
 
 def run(graph: Graph) -> int:
     _widen_inputs(graph)
-    changes = rewrite(
-        graph, no_ops.bypass, _skip_rounding, floats.widen, _decompose, microsoft.decompose, _scale_by_row
-    )
+    rules = _skip_rounding, floats.widen, _decompose, microsoft.decompose, _scale_by_row
+    changes = function_bodies.run(graph, lambda node: node.kind == "Attention", *rules)
     patch = Patch(graph, graph.sink)
     graph.sink.inputs = [floats.wide(patch, y) for y in graph.sink.inputs]
     graph.nodes += patch.nodes

@@ -86,7 +86,8 @@ def _as_appended(source: Source, interface: Interface, cached: Cached) -> Cached
     match join and join.inputs[-1].shape:
         case (1, int(heads), 1, int(depth)):
             return replace(cached, heads=heads, depth=depth)
-    raise _misfit("cache", f"the graph does not show the heads of {cached.past!r}. Export it with fixed sizes")
+    obstacles = (f", since {node} is not supported with {node.unproven}" for node in graph.nodes if node.unproven)
+    raise _misfit("cache", f"the heads of {cached.past!r} are not known{next(obstacles, '')}. Declare their sizes")
 
 
 def _misfit(part: str, cause: str) -> UnsupportedError:

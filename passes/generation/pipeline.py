@@ -8,7 +8,6 @@ from ilc.passes.generation.decoder import Decoder
 from ilc.passes.generation.encoder import encoder_graph
 from ilc.passes.generation.positions import limit_to_steady_prompts
 from ilc.passes.ir.graph import Graph
-from ilc.passes.legalize import function_bodies
 from ilc.passes.onnx_io.source import Source
 from ilc.passes.pipeline import ATTENTION, DEAD_CODE, NAN_GUARDS, PACKED_HEADS, TIED_EMBEDDINGS, Pass
 
@@ -16,15 +15,12 @@ Passes = tuple[Pass, ...]
 
 # The cache is found in attention that is spelled out.
 _LEFT_OUT = (DEAD_CODE, NAN_GUARDS, ATTENTION, PACKED_HEADS, TIED_EMBEDDINGS)
-_SPELLING = (
-    Pass("fused-operators", fused.run),
-    Pass("attention-bodies", partial(function_bodies.run, is_lacking=lambda node: node.kind == "Attention")),
-)
+_UNFUSING = Pass("fused-operators", fused.run)
 
 
 def decoder_passes(source: Source, decoder: Decoder) -> Callable[[Passes], Passes]:
     """Targets with equal passes get equal lists, and so share the work."""
-    first = DEAD_CODE, Pass("steady-prompts", partial(limit_to_steady_prompts, decoder=decoder)), *_SPELLING
+    first = DEAD_CODE, Pass("steady-prompts", partial(limit_to_steady_prompts, decoder=decoder)), _UNFUSING
 
     @cache
     def last(own: Passes) -> Passes:
