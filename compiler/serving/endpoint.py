@@ -23,7 +23,10 @@ from ilc.serving import protocol
 VERSION = "1"  # of the model
 MOST_ONGOING = 128
 
-_GENERATION_PARAMETERS = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+_GENERATION_PARAMETERS = (
+    *("max_tokens", "temperature", "top_k", "top_p", "seed", "stop"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "beams", "length_penalty"),
+)
 _STATUSES = {InputError: 400, OptionError: 400, QueueFullError: 503}
 
 Route = Callable[[Request], Awaitable[Response]]
