@@ -4,6 +4,7 @@ import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ from onnxruntime import OrtValue
 
 import ilc
 from ilc.runtime.errors import DeviceError, InputError, MachineError, OptionError
+from ilc.runtime.generation.requests import STEP_TOKENS
+from ilc.runtime.gpu import ort_calls
 from tests.building import i64, ilc_
+from tests.decoders import Form, build, compile_decoder
 from tests.gpu.mock_cuda import library, setting, variable
 
 
@@ -173,3 +177,12 @@ def test_closing_frees_the_gpus_memory(g, graphs):
         assert variable("allocations").value > before
     gc.collect()
     assert variable("allocations").value == before
+
+
+@pytest.mark.parametrize("target", ["cuda", "cuda-fp16"])
+def test_a_kv_cache_stays_on_the_gpu_between_calls(target):
+    model = ilc.load(compile_decoder(build(Form()), target, verify=False).path)
+    with patch.object(ort_calls, "binding_for", side_effect=ort_calls.binding_for) as bind:
+        assert len(model.run({"input_ids": np.arange(140) % 50})["logits"]) == 140
+    _, second = (call.args[1] for call in bind.call_args_list)
+    assert {(x.device_name(), x.shape()[2]) for name, x in second.items() if "past" in name} == {("cuda", STEP_TOKENS)}

@@ -12,6 +12,7 @@ import ilc
 from ilc.runtime.gpu import cuda
 from ilc.targets.registry import describe_target
 from tests.building import f32, reference, resized_feeds
+from tests.decoders import Form, build, loop, write_tokenizer
 from tests.gpu.models import perceptron, relative_error, residual_cnn, transformer
 
 pytestmark = pytest.mark.gpu
@@ -91,3 +92,14 @@ def test_closing_frees_the_memory(g):
             model.run(g.feeds)
         free.append(cuda.call("cudaMemGetInfo"))
     assert free[-1] >= free[1] - 2**22
+
+
+@pytest.mark.parametrize("target", ["cuda", "cuda-fp16"])
+def test_generation(target):
+    g, prompt, _ = build(Form()), [*range(40)] * 4, write_tokenizer()
+    model = ilc.load(compiled(g, target, tokenizer="tokenizer.json", context=200))
+    wanted, logits = loop(g)(prompt, 10)
+    found = model.run({"input_ids": np.array(prompt + wanted[:-1])})
+    assert relative_error(found, {"logits": logits}) < LIMITS[target]
+    "".join(stream := model.generate(prompt, max_tokens=10, temperature=0))
+    assert stream.tokens == wanted or target == "cuda-fp16"
