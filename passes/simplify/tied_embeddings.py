@@ -5,8 +5,8 @@ gather(table, ids), where x @ table' is computed too  ->  transpose(gather(table
 
 import numpy as np
 
-from ilc.passes.ir.graph import Graph, Node
-from ilc.passes.ir.match import is_float32
+from ilc.passes.ir.graph import Graph, Node, Tensor
+from ilc.passes.ir.match import is_float32, made_by
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 
 
@@ -17,11 +17,23 @@ def run(graph: Graph) -> int:
 
     def tie(patch: Patch, node: Node) -> Replacement:
         table, ids = node.inputs if node.kind == "Gather" and not node.attrs.get("axis") else (None, None)
-        if not (table and ids and is_float32(table)) or table.value is None or ids.rank is None:
+        if not (table and ids and is_float32(table)) or ids.rank is None:
             return None
-        for x in (x for x in weights if x.value is not None and x.value.shape == table.value.shape[::-1]):
-            if np.array_equal(np.asarray(x.value).T, table.value):
-                return patch.add("Transpose", patch.add("Gather", x, ids, axis=1), perm=[*range(1, ids.rank + 1), 0])
+        if x := next((x for x in weights if _is_transpose(x, table)), None):
+            return patch.add("Transpose", patch.add("Gather", x, ids, axis=1), perm=[*range(1, ids.rank + 1), 0])
         return None
 
     return rewrite(graph, tie)
+
+
+def _is_transpose(x: Tensor, table: Tensor) -> bool:
+    """Both are constants, or both are dequantized in blocks from constants."""
+    if x.dtype != table.dtype:
+        return False
+    if x.value is not None and table.value is not None:
+        return np.array_equal(np.asarray(x.value).T, table.value)
+    own, other = made_by(x, "DequantizeLinear"), made_by(table, "DequantizeLinear")
+    if not (own and other and len(own.inputs) == len(other.inputs) and (block := own.attrs.get("block_size"))):
+        return False
+    is_across = other.attrs.get("block_size") == block and (own.attrs.get("axis", 1) + other.attrs.get("axis", 1)) % 2
+    return bool(is_across) and all(map(_is_transpose, own.inputs, other.inputs))

@@ -96,6 +96,18 @@ def test_gathering_from_blocks(g, target):
     check(g, target=target)
 
 
+@pytest.mark.parametrize(("bits", "is_tied"), [(4, True), (8, True), (4, False)])
+def test_a_table_in_blocks_that_a_gemm_shares_is_stored_once(g, bits, is_tied):
+    g.opset, g.ir_version = 21, 10
+    packed, scales = g.rng.integers(256, size=(300, 4, 4 * bits), dtype=np.uint8), g.rand(300, 4, scale=0.01)
+    ids, how = g.input("ids", i64([[3, 0], [-1, 283]]), ["n", 2]), {"bits": bits, "block_size": 32, **MS}
+    g.output(x := g.GatherBlockQuantized(packed.reshape(300, -1), ids, scales if is_tied else 2 * scales, **how))
+    g.output(g.MatMulNBits(x, packed, scales, K=128, N=300, **how))
+    model = compiled(g)
+    assert max(map(relative_error, model.run(g.feeds).values(), reference(g.model(), g.feeds).values())) < 5e-5
+    assert (weight_bytes(model) < 1.1 * (packed.nbytes + scales.nbytes)) == is_tied
+
+
 @pytest.mark.parametrize(
     "name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int4", "uint4"]
 )

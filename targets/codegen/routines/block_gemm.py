@@ -255,9 +255,10 @@ def _rows_in_16_bits(b: Builder, x: View, factor: int) -> tuple[Buffer, Buffer, 
 
 def unpack_columns(b: Builder, weights: BlockWeights, checked: View) -> View | None:
     """[*indices, depth]"""
-    if weights.heading != _SHORT_SCALES or weights.zeros[0, 0] != weights.least + (1 << weights.bits - 1):
+    if weights.heading == _SCALES_AND_ZEROS:
         return None
     count, depth, panels = sizes.product(checked.shape), len(weights.quants), _panels(b, weights)
-    arguments = views.stored_in(panels, (panels.count,)), checked, weights.bits, len(weights.scales)
+    form = weights.bits, weights.heading, int(weights.shifts), len(weights.scales)
+    arguments = views.stored_in(panels, (panels.count,)), checked, *form
     result = b.empty(F32, (*checked.shape, depth))
     return call(b, "unpack_column", result, count, count * depth * 8, *arguments, header=BlockGemm.header)

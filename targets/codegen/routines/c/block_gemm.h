@@ -166,16 +166,17 @@ INLINE void quantize_block(const job *job, i64 block, i8 *quants, const f32 *sca
   ((f32 *)scales)[block] = scale, ((i32 *)starts)[block] = __builtin_reduce_add(sum) * factor;
 }
 
-/* One column of signed weights with short scales, as a row of floats: an embedding. */
-static void unpack_column(const job *job, i64 row, f32 *out, const i32 *panels, const i64 *columns, i64 bits, i64 blocks) {
-  const i64 column = columns[row], v = column / LANES % 2, each = words_in_block((block_form){bits, SHORT_SCALES});
+/* One column of weights with a common zero point, as a row of floats: an embedding. */
+static void unpack_column(const job *job, i64 row, f32 *out, const i32 *panels, const i64 *columns, i64 bits, i64 heading,
+                          i64 shift, i64 blocks) {
+  const i64 column = columns[row], v = column / LANES % 2, each = words_in_block((block_form){bits, heading});
   const i32 *words = panels + column / PANEL_COLUMNS * blocks * each + column % LANES;
   out += row * blocks * BLOCK;
   for (i64 block = 0; block < blocks; block++, words += each) {
-    const f32 scale = AS(f32, (u32)words[0] >> 16 * v << 16);
+    const f32 scale = AS(f32, heading == SHORT_SCALES ? (u32)words[0] >> 16 * v << 16 : (u32)words[v * LANES]);
     for (int k = 0; k < BLOCK; k++) {
-      const u32 word = words[(1 + 2 * (k * bits / 32) + v) * LANES] >> (k % 4 * 8 + (bits == 4 ? k & 4 : 0));
-      *out++ = ((i32)(word & ((1 << bits) - 1)) - (1 << (bits - 1))) * scale;
+      const u32 word = words[(heading + 2 * (k * bits / 32) + v) * LANES] >> (k % 4 * 8 + (bits == 4 ? k & 4 : 0));
+      *out++ = (i32)((word & ((1 << bits) - 1)) + shift) * scale;
     }
   }
 }
