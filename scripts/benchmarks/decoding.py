@@ -62,7 +62,8 @@ def print_perplexity(arguments: argparse.Namespace) -> None:
             model = ilc.load(path := artifact(name, target))
             found = (f"{perplexity(model, file):.2f}" for file in files)
             print_row("ilc", f"{name}, {target}", f"{path.stat().st_size / 1e6:.0f}", *found)
-        for kind, text in (("F32", None), ("Q4_0", None), ("Q4_0", calibration), ("IQ4_NL", calibration)):
+        plain = ((kind, None) for kind in ("F32", "Q8_0", "Q4_0"))
+        for kind, text in (*plain, ("Q4_0", calibration), ("IQ4_NL", calibration)):
             path = gguf(kind, text)
             found = (f"{llama_perplexity(path, file, WINDOW, WINDOWS):.2f}" for file in files)
             print_row(
