@@ -13,25 +13,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ArtifactError
-from .files import replacing
-from .manifest import FORMAT_VERSION, MAIN, Json, Manifest, Variant, as_stored, flattened, parse
+from .manifest import FORMAT_VERSION, MAIN, Json, Manifest, Variant, flattened, parse
 from .signature import Signature
 
 MANIFEST = "manifest.json"
 
 Bytes = NDArray[np.uint8]
 
-_ALIGNMENT = 4096
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
-_PADDING_HEADER = struct.Struct("<HH")
-_PADDING_ID = 0x6C69
-_ZIP64_FIELD_SIZE = 20
+ALIGNMENT = 4096
+LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 _PAGE = 4096
 _MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"ilc").digest(_PAGE), "<u8") | np.uint64(1)
 # What zipfile, json and the code that reads a manifest raise on bytes that make no sense.
@@ -88,15 +83,6 @@ class Archive:
         return replace(self, manifest=replace(self.manifest, programs={**self.manifest.programs, **programs}))
 
 
-def rebuilt(archive: Archive, files: Mapping[str, Bytes], **changes: Any) -> Archive:
-    """An artifact whose main program has one variant, with other files and these changes to that."""
-    manifest, program = archive.manifest, archive.manifest.programs[MAIN]
-    (variant,) = (replace(each, files={name: name for name in files}, **changes) for each in program.variants)
-    programs = {**manifest.programs, MAIN: replace(program, variants=(variant,))}
-    entries = {name: x for name, x in archive.entries.items() if name not in program.variant.files.values()} | {**files}
-    return Archive(archive.path, replace(manifest, programs=programs, entries=describe_entries(entries)), entries)
-
-
 def checksum(data: Bytes) -> str:
     """SHA-256 over two weighted sums of each page: hashing every byte would be most of the load time."""
     pages = data[: len(data) // _PAGE * _PAGE].reshape(-1, _PAGE)
@@ -117,27 +103,6 @@ def as_entry(data: bytes | memoryview) -> Bytes:
 def aligned_bytes(size: int) -> Bytes:
     """Zeroed memory with the alignment of a mapped entry."""
     return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)[:size]
-
-
-def manifest_bytes(manifest: Json) -> bytes:
-    return json.dumps(manifest, indent=1, allow_nan=False).encode()
-
-
-def write(path: Path, contents: Archive) -> None:
-    """Equal contents give equal bytes."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest_bytes(as_stored(contents.manifest)))
-        for name, data in contents.entries.items():
-            with archive.open(_aligned_entry(name, file.tell()), "w", force_zip64=True) as entry:
-                entry.write(data.data)
-
-
-def _aligned_entry(name: str, position: int) -> zipfile.ZipInfo:
-    start = position + _LOCAL_HEADER.size + len(name) + _PADDING_HEADER.size + _ZIP64_FIELD_SIZE
-    padding = -start % _ALIGNMENT
-    info = zipfile.ZipInfo(name)
-    info.extra = _PADDING_HEADER.pack(_PADDING_ID, padding) + bytes(padding)
-    return info
 
 
 @contextmanager
@@ -194,8 +159,8 @@ def _entry(archive: zipfile.ZipFile, name: str, mapped: Bytes) -> Bytes:
     if Path(name).name != name or name == "..":
         raise ValueError(f"the entry {name!r} is not a plain file name")
     info = archive.getinfo(name)
-    start = info.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(mapped.data, info.header_offset))
-    if info.compress_type == zipfile.ZIP_STORED and start % _ALIGNMENT == 0:
+    start = info.header_offset + LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(mapped.data, info.header_offset))
+    if info.compress_type == zipfile.ZIP_STORED and start % ALIGNMENT == 0:
         return mapped[start : start + info.file_size]
     # Another tool has repacked the zip, so this entry cannot be used in place.
     data = archive.read(name)

@@ -30,24 +30,6 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="replace"))
-
-
-@contextmanager
-def needing_room(action: str) -> Iterator[None]:
-    """For work that writes temporary files. Those that are meant to last go through `replacing`, which names them."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-        raise ArtifactError(
-            f"{action} failed: cannot write a temporary file: {error.strerror}. {NO_ROOM[error.errno]}"
-        ) from error
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is whole. Whoever has the old one mapped keeps it."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InputError
-from .signature import Dimension, Feeds, Signature, TensorSpec
+from .signature import Dimension, Feeds, Signature
 
 # By input: its `vocabulary`. One whose texts are split has a `pattern` that finds tokens, the `shortest` of those, the
 # `padding` after them, the `dimension` that counts them, and perhaps a `case` and a `locale`.
@@ -25,20 +25,8 @@ _ASCII_CASES = {
 }
 
 
-def as_called(program: Signature, texts: TextInputs) -> Signature:
-    """The signature that callers see, from that of the generated code."""
-
-    def outer(spec: TensorSpec) -> TensorSpec:
-        has_tokens = spec.shape and "dimension" in texts[spec.name]
-        return replace(spec, dtype="object", shape=(spec.shape or ())[:-1] if has_tokens else spec.shape)
-
-    hidden = [each.get("dimension") for each in texts.values()]
-    inputs = tuple(outer(spec) if spec.name in texts else spec for spec in program.inputs)
-    return Signature(inputs, program.outputs, {name: x for name, x in program.dimensions.items() if name not in hidden})
-
-
 def as_compiled(called: Signature, texts: TextInputs) -> Signature:
-    """The inverse of `as_called`."""
+    """The signature of the generated code, from the one that callers see."""
     added = {name: [each["dimension"]] if "dimension" in each else [] for name, each in texts.items()}
     inputs = tuple(
         replace(spec, dtype="int64", shape=(*(spec.shape or ()), *added[spec.name])) if spec.name in texts else spec

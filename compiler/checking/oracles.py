@@ -12,10 +12,10 @@ import onnx
 
 from ilc.checking.unsigned_weights import with_unsigned_weights
 from ilc.passes.onnx_io.protos import tensor_proto
+from ilc.passes.onnx_io.session import open_session
 from ilc.passes.onnx_io.source import Processing, Source, embed, external_tensors
 from ilc.runtime.labels import labelled
 from ilc.runtime.runners import Call
-from ilc.runtime.runners.ort import open_session
 from ilc.runtime.signature import Feeds
 
 RUNTIME, REFERENCE = "onnxruntime", "onnx.reference"

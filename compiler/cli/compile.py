@@ -242,7 +242,7 @@ def compile_command(
     from ilc.folders.locate import locate
     from ilc.pipeline.builds import build, for_each_target
     from ilc.pipeline.options import Options, given_options
-    from ilc.pipeline.prepost_options import DECLINABLE
+    from ilc.processors.options import DECLINABLE
 
     # A project's settings may be meant for other targets than this command's.
     inherited = [name for name in options if context.get_parameter_source(name) == ParameterSource.DEFAULT_MAP]

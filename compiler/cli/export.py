@@ -17,6 +17,7 @@ from ilc.runtime import artifact
 from ilc.runtime.errors import OptionError
 from ilc.runtime.files import replacing
 from ilc.runtime.manifest import MAIN, flattened, nearest
+from ilc.writing import manifest_bytes
 
 
 @click.command()
@@ -54,7 +55,7 @@ def _files(archive: artifact.Archive, prefix: str | None) -> dict[str, artifact.
         files |= {} if program in _apart(archive) else replace(archive, program=program).files
     if text := (archive.manifest.processor or {}).get("text"):
         files[text["entry"]] = archive.entries[text["entry"]]
-    files[artifact.MANIFEST] = artifact.as_entry(artifact.manifest_bytes(manifest))
+    files[artifact.MANIFEST] = artifact.as_entry(manifest_bytes(manifest))
     if archive.variant.name or prefix is not None:
         from ilc.targets.cpu.export import for_c
 

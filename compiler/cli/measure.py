@@ -20,7 +20,7 @@ from ilc.cli.terminal import (
 )
 from ilc.runtime import artifact
 from ilc.runtime.errors import Error, OptionError
-from ilc.runtime.files import write_text
+from ilc.writing import write_text
 
 if TYPE_CHECKING:
     from ilc.measure.bench import Plan

@@ -16,7 +16,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ilc import display
 from ilc.runtime.errors import Error
-from ilc.runtime.files import needing_room
+from ilc.writing import needing_room
 
 PATH = click.Path(path_type=Path, readable=False)
 artifact_argument = click.argument("path", metavar="ARTIFACT", type=PATH)

@@ -25,10 +25,10 @@ from ilc.measure.timing import Times, time_calls
 from ilc.measure.verdict import Verdict, draw_verdict
 from ilc.pipeline.options import PathLike
 from ilc.runtime.errors import InputError, OptionError, UnsupportedError
-from ilc.runtime.files import write_text
 from ilc.runtime.model import Model, processor_for
 from ilc.runtime.runners.meters import Reading
 from ilc.runtime.signature import Feeds, check_feeds, dimension_values
+from ilc.writing import write_text
 
 Function = Callable[[Any], Any]
 

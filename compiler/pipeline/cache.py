@@ -30,6 +30,7 @@ from ilc.runtime.files import cache_folder, file_digest, replacing
 from ilc.runtime.gpu import runtime_cache
 from ilc.runtime.gpu.cuda import find_gpu
 from ilc.runtime.manifest import Json
+from ilc.writing import write_artifact
 
 if TYPE_CHECKING:
     from ilc.passes.onnx_io.source import Source
@@ -175,7 +176,7 @@ def _holds(path: Path, manifest: Json) -> bool:
 def store(slot: Slot, source: Source, archive: artifact.Archive) -> str | None:
     """Why it could not be kept, if so. The build itself has succeeded."""
     try:
-        artifact.write(slot.entry(source.name, source.digests), archive)
+        write_artifact(slot.entry(source.name, source.digests), archive)
         with replacing(slot.listing(source.digests[0])) as file:
             file.write(json.dumps(source.data_files).encode())
     except ArtifactError as error:

@@ -10,11 +10,11 @@ from ilc.pipeline import cache, front_ends, stages
 from ilc.pipeline.job import Job
 from ilc.pipeline.options import GivenModel, Options, Progress, given_options
 from ilc.pipeline.prepare import Prepared, prepare, read_model, step
-from ilc.runtime import artifact
 from ilc.runtime.errors import OptionError
 from ilc.runtime.manifest import Json, flattened
 from ilc.targets.registry import find_target, is_built_in
 from ilc.targets.target import Target
+from ilc.writing import write_artifact
 
 _QUANTIZING: dict[str, Any] = {"calibration_method": None, "keep_float": (), "save_statistics": None}
 
@@ -48,7 +48,7 @@ def compile_each(
             Job(front_end, prepared, is_shared, target, settings[number], options, path, slot, progress)
         )
         with step("writing the artifact", progress):
-            artifact.write(path, archive)
+            write_artifact(path, archive)
             if slot and is_built_in(target.name) and (problem := cache.store(slot, source, archive)):
                 warnings.warn(f"the build was not cached: {problem}. See --cache-dir and --no-cache.", stacklevel=4)
         yield number, flattened(archive.manifest)

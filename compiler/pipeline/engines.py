@@ -17,6 +17,7 @@ from ilc.runtime import artifact
 from ilc.runtime.errors import OptionError
 from ilc.runtime.manifest import FORMAT_VERSION, flattened
 from ilc.targets.registry import find_target
+from ilc.writing import rebuilt, write_artifact
 
 _KEPT = ("compatibility", "profile", "values", "workspace")
 
@@ -41,7 +42,7 @@ def build_engine(
     changes = {"requires": dict(lowered.requires), "details": dict(lowered.details), "self_check": None}
     manifest = replace(manifest, options=manifest.options | recorded_settings(settings))
     archive, check = (
-        artifact.rebuilt(replace(archive, path=output, manifest=manifest), lowered.entries, **changes),
+        rebuilt(replace(archive, path=output, manifest=manifest), lowered.entries, **changes),
         None,
     )
     if self_check and manifest.options.get("self_check", True):
@@ -60,5 +61,5 @@ def build_engine(
         }
     manifest = replace(archive.manifest, verification=verification, format_version=FORMAT_VERSION)
     with step("writing the artifact", progress):
-        artifact.write(output, replace(archive, manifest=manifest))
+        write_artifact(output, replace(archive, manifest=manifest))
     return Artifact(output, flattened(manifest))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ilc.folders.locate import Folder
-from ilc.pipeline import prepost_options
+from ilc.processors import options as prepost_options
 from ilc.runtime.errors import OptionError, check_number
 from ilc.runtime.signature import Feeds
 

@@ -19,9 +19,10 @@ from ilc.pipeline.options import GivenModel, Options, PathLike, Progress
 from ilc.pipeline.ranges import choose_ranges
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import CompilerError, Error
-from ilc.runtime.files import needing_room, replacing
+from ilc.runtime.files import replacing
 from ilc.runtime.signature import Feeds
 from ilc.targets.target import Target
+from ilc.writing import needing_room
 
 if TYPE_CHECKING:
     from ilc.pipeline.job import Job

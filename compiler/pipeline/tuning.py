@@ -16,13 +16,13 @@ from ilc.measure.subjects import Subject, open_subject
 from ilc.measure.timing import alternate, take_turn
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import ArtifactError, MachineError, OptionError
-from ilc.runtime.files import write_text
 from ilc.runtime.machine import usable_cores
 from ilc.runtime.manifest import flattened
 from ilc.runtime.model import Model
 from ilc.runtime.runners import LoadOptions
 from ilc.runtime.signature import Feeds
 from ilc.targets.target import Lowered
+from ilc.writing import write_text
 
 Choice = dict[str, Any]
 

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import onnx
 
+from ilc.passes.onnx_io.session import open_session
 from ilc.passes.onnx_io.source import read_source
 from ilc.passes.prepost.audio import FEATURE_MAKERS, Audio, resampling
 from ilc.pipeline.job import Job
@@ -17,7 +18,6 @@ from ilc.runtime.manifest import Json
 from ilc.runtime.processors import AUDIO, FEATURES, RESAMPLE, SAMPLE_RATE
 from ilc.runtime.processors.rows import limits_of
 from ilc.runtime.runners import Call
-from ilc.runtime.runners.ort import open_session
 from ilc.runtime.signature import Feeds, Signature
 from ilc.targets.registry import find_target
 

@@ -78,7 +78,7 @@ class Mark(Flag):
     NONE = 0
     PREPOST = auto()  # compiled preprocessing or postprocessing, and what rewrites make of it
     NARROWING = auto()  # a Cast from float32 to 16 bits that the model does not have, so its rounding may be skipped
-    ENCODER = auto()  # of the encoder that comes before a decoder
+    ENCODER = auto()  # of an encoder, which runs once for each request
     IN_RANGE = auto()  # a Gather whose indices are proven to be positions on its axis
 
 

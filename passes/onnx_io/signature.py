@@ -1,11 +1,25 @@
 """What a graph takes and gives, in the terms of an artifact."""
 
+from dataclasses import replace
+
 import onnx
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.graph import Graph, Tensor
 from ilc.runtime.signature import Signature, TensorSpec
-from ilc.runtime.strings import as_called
+from ilc.runtime.strings import TextInputs
+
+
+def _as_called(program: Signature, texts: TextInputs) -> Signature:
+    """The signature that callers see, from that of the generated code."""
+
+    def outer(spec: TensorSpec) -> TensorSpec:
+        has_tokens = spec.shape and "dimension" in texts[spec.name]
+        return replace(spec, dtype="object", shape=(spec.shape or ())[:-1] if has_tokens else spec.shape)
+
+    hidden = [each.get("dimension") for each in texts.values()]
+    inputs = tuple(outer(spec) if spec.name in texts else spec for spec in program.inputs)
+    return Signature(inputs, program.outputs, {name: x for name, x in program.dimensions.items() if name not in hidden})
 
 
 def _size(size: sizes.Dim) -> int | str | None:
@@ -28,4 +42,4 @@ def signature_of(graph: Graph) -> Signature:
     optional = [tensor.name in graph.defaults for tensor in graph.inputs]
     inputs = tuple(map(_spec, graph.declared_inputs, graph.inputs, optional))
     outputs = tuple(map(_spec, graph.declared_outputs, graph.outputs.values()))
-    return as_called(Signature(inputs, outputs, graph.dimensions), graph.text_inputs)
+    return _as_called(Signature(inputs, outputs, graph.dimensions), graph.text_inputs)

@@ -19,12 +19,13 @@ from ilc.passes.ir.graph import Array, Graph, Node, Tensor
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 from ilc.passes.legalize import function_bodies, older_opset
 from ilc.passes.onnx_io.save import external_tensor, to_model
+from ilc.passes.onnx_io.session import open_session
 from ilc.passes.onnx_io.source import graphs_in
 from ilc.passes.quantization.int16 import simulate_rounding
 from ilc.runtime.errors import UnsupportedError
 from ilc.runtime.machine import usable_cores
 from ilc.runtime.runners import Call
-from ilc.runtime.runners.ort import WEIGHTS, open_session
+from ilc.runtime.runners.ort import WEIGHTS
 from ilc.runtime.strings import encoder
 
 # ONNX Runtime trails the standard for these: it has no kernel past `_COVERED_OPSET`. A test holds the list to its

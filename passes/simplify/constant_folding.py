@@ -12,7 +12,7 @@ from ilc.passes.ir.match import RESHAPES, is_pure
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 from ilc.passes.onnx_io.opsets import OLDEST_OPSET
 from ilc.passes.onnx_io.protos import standalone_proto, type_proto
-from ilc.runtime.runners.ort import open_session
+from ilc.passes.onnx_io.session import open_session
 
 # A result may take this many bytes, or twice the bytes of its inputs, which lets float16 weights widen.
 FREE_BYTES = 1 << 20

@@ -22,11 +22,11 @@ import ilc
 from ilc.checking.compare import output_error
 from ilc.checking.stored_graph import simulating
 from ilc.passes.ir.match import RANDOM
+from ilc.passes.onnx_io.session import open_session
 from ilc.passes.onnx_io.source import graphs_in
 from ilc.runtime import artifact
 from ilc.runtime.errors import CompilerError
 from ilc.runtime.gpu.ort import PROVIDER
-from ilc.runtime.runners.ort import open_session
 from scripts.benchmarks.conformance import as_exported, cases
 from tests.gpu import mock_cuda
 

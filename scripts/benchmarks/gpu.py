@@ -12,6 +12,7 @@ from ilc.runtime import artifact
 from ilc.runtime.gpu.cuda import find_gpu
 from ilc.runtime.gpu.trt import ENGINE
 from ilc.targets.registry import describe_target
+from ilc.writing import rebuilt, write_artifact
 from scripts.benchmarks.contenders import make_feeds, model_path, open_onnx_runtime, worst_error
 from scripts.benchmarks.engines import MODELS, TARGETS, build_as_it_is, compile_for
 from scripts.benchmarks.naive import in_plain_fp16
@@ -22,7 +23,7 @@ def plain_fp16(name: str, folder: Path) -> ilc.Model:
     """Its engine goes into an artifact, so that both sides pay for the same runner and the same copies."""
     like = compile_for(name, "trt-fp16", folder, verify=False, self_check=False)
     entries = {ENGINE: build_as_it_is(in_plain_fp16(model_path(name)), like.manifest).plan}
-    artifact.write(folder / "plain.ilc", artifact.rebuilt(artifact.read(like.path), entries))
+    write_artifact(folder / "plain.ilc", rebuilt(artifact.read(like.path), entries))
     return ilc.load(folder / "plain.ilc")
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from ilc.passes.ir.graph import WORKING_OPSET, Graph
 from ilc.passes.onnx_io.save import to_model_and_data
+from ilc.passes.onnx_io.session import open_session
 from ilc.passes.pipeline import ATTENTION, NAN_GUARDS, PASSES, SILU
 from ilc.passes.quantization.rules import Rules
 from ilc.passes.quantization.simulation import TRAILING, spell_out
 from ilc.runtime.artifact import Bytes, as_entry
 from ilc.runtime.errors import UnsupportedError
-from ilc.runtime.runners.ort import GRAPH, WEIGHTS, open_session
+from ilc.runtime.runners.ort import GRAPH, WEIGHTS
 from ilc.targets.target import FP32, LOW_PRECISION_ERROR, Lowered, Precision, Target
 
 

@@ -9,7 +9,7 @@ from onnx import TensorProto as T
 from PIL import Image
 
 import ilc
-from ilc.pipeline.prepost_options import read_labels
+from ilc.processors.options import read_labels
 from tests.building import assert_same, compiled, f32, i64, ilc_, reference
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

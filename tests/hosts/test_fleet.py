@@ -15,6 +15,7 @@ from ilc.targets import cpu
 from ilc.targets.codegen.isa import ISAS
 from ilc.targets.cpu.fleet import machines_of, read_fleet
 from ilc.targets.cpu.hosts import INSTALL_NAME
+from ilc.writing import write_artifact
 from tests.building import RUNNABLE_ISAS, Graph, assert_same, f32, ilc_, reference
 from tests.decoders import Form, build, compile_decoder, loop
 from tests.targets.sanitizer import PROGRAM
@@ -134,7 +135,7 @@ def test_a_variant_that_has_not_run_checks_itself(g, monkeypatch):
     assert g.feeds["x"][0].tobytes() not in archive.entries["self-check.bin"].tobytes()
     entries = archive.entries | {"weights.bin": (archive.entries["weights.bin"].view(np.float32) * 1.1).view(np.uint8)}
     manifest = replace(archive.manifest, entries=artifact.describe_entries(entries))
-    artifact.write(Path("wrong.ilc"), replace(archive, manifest=manifest, entries=entries))
+    write_artifact(Path("wrong.ilc"), replace(archive, manifest=manifest, entries=entries))
     with pytest.raises(ilc.MismatchError, match="fails its self-check"):
         ilc.load("wrong.ilc")
 
@@ -222,10 +223,11 @@ def test_a_decoder_s_variants_share_a_layout_of_pages(monkeypatch, target, limit
 @on_x86_linux
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-def test_older_processors_under_an_emulator(g):
+def test_older_processors_under_an_emulator(g, monkeypatch):
     def on(processor, *command):
         return subprocess.run(["qemu-x86_64", "-cpu", processor, *command], input="", capture_output=True, text=True)
 
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would describe the host to the emulated numpy
     built = ilc.compile(dense(g), cpu=["avx512", "avx2"])
     np.savez("x.npz", **g.feeds)
     script = "import sys, ilc, numpy as np; np.savez('y.npz', **ilc.load(sys.argv[1]).run(dict(np.load('x.npz'))))"

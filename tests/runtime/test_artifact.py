@@ -10,6 +10,7 @@ import pytest
 import ilc
 from ilc.runtime import artifact
 from ilc.runtime.machine import shortfall
+from ilc.writing import write_artifact
 from tests.building import assert_same
 
 RELEASED = Path(__file__).with_name("released")
@@ -110,7 +111,7 @@ def test_the_first_variant_that_fits_is_taken(encoder, position):
 @pytest.mark.parametrize("path", sorted(RELEASED.rglob("*.ilc")), ids=lambda path: path.stem)
 def test_a_released_manifest_is_whole_as_read_and_as_rewritten(path):
     stored = json.loads(zipfile.ZipFile(path).read("manifest.json"))
-    artifact.write(Path("again.ilc"), artifact.read(path))
+    write_artifact(Path("again.ilc"), artifact.read(path))
     if programs := stored.pop("programs", None):  # users get them without their details
         assert json.loads(zipfile.ZipFile("again.ilc").read("manifest.json"))["programs"] == programs
     assert artifact.read_manifest(path).items() >= stored.items()

@@ -143,7 +143,7 @@ def test_text_streams_and_a_caller_who_leaves_frees_its_pages():
             events = [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
         assert "".join(each["text_output"] for each in events) == wanted and len(events) > 5
         assert events[-1]["finish_reason"] == "length"
-        for wrong, cause in (({"top_p": 2}, "top_p"), ({"max_tokens": 999}, "context"), ({"beams": 2}, "no parameter")):
+        for wrong, cause in (({"top_p": 2}, "top_p"), ({"max_tokens": 999}, "context"), ({"width": 2}, "no parameter")):
             status, answer = fetch(port, "/v2/models/m/generate_stream", {"text_input": "a", "parameters": wrong})
             assert status == 400 and cause in answer["error"]
         with opened(port, "/v2/models/m/generate_stream", asked | {"parameters": {"temperature": 0}}) as response:

@@ -1,0 +1,67 @@
+"""Writes artifacts and reports. The loader only reads them, so it does not carry this."""
+
+import json
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ilc.runtime.artifact import ALIGNMENT, LOCAL_HEADER, MANIFEST, Archive, Bytes, describe_entries
+from ilc.runtime.errors import ArtifactError
+from ilc.runtime.files import NO_ROOM, replacing
+from ilc.runtime.manifest import MAIN, Json, as_stored
+
+_PADDING_HEADER = struct.Struct("<HH")
+_PADDING_ID = 0x6C69
+_ZIP64_FIELD_SIZE = 20
+
+
+def rebuilt(archive: Archive, files: Mapping[str, Bytes], **changes: Any) -> Archive:
+    """An artifact whose main program has one variant, with other files and these changes to that."""
+    manifest, program = archive.manifest, archive.manifest.programs[MAIN]
+    (variant,) = (replace(each, files={name: name for name in files}, **changes) for each in program.variants)
+    programs = {**manifest.programs, MAIN: replace(program, variants=(variant,))}
+    entries = {name: x for name, x in archive.entries.items() if name not in program.variant.files.values()} | {**files}
+    return Archive(archive.path, replace(manifest, programs=programs, entries=describe_entries(entries)), entries)
+
+
+def manifest_bytes(manifest: Json) -> bytes:
+    return json.dumps(manifest, indent=1, allow_nan=False).encode()
+
+
+def write_artifact(path: Path, contents: Archive) -> None:
+    """Equal contents give equal bytes."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest_bytes(as_stored(contents.manifest)))
+        for name, data in contents.entries.items():
+            with archive.open(_aligned_entry(name, file.tell()), "w", force_zip64=True) as entry:
+                entry.write(data.data)
+
+
+def _aligned_entry(name: str, position: int) -> zipfile.ZipInfo:
+    start = position + LOCAL_HEADER.size + len(name) + _PADDING_HEADER.size + _ZIP64_FIELD_SIZE
+    padding = -start % ALIGNMENT
+    info = zipfile.ZipInfo(name)
+    info.extra = _PADDING_HEADER.pack(_PADDING_ID, padding) + bytes(padding)
+    return info
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
+
+
+@contextmanager
+def needing_room(action: str) -> Iterator[None]:
+    """For work that writes temporary files. Those that are meant to last go through `replacing`, which names them."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise ArtifactError(
+            f"{action} failed: cannot write a temporary file: {error.strerror}. {NO_ROOM[error.errno]}"
+        ) from error
