@@ -1,5 +1,7 @@
 """Weights that come in fewer than 32 bits give the right answer, and stay as small in the artifact."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import ilc
+from ilc.targets import cpu
 from tests.building import assert_same, check, compiled, f32, i64, reference, resized_feeds
 
 MS = {"domain": "com.microsoft"}
@@ -97,7 +100,8 @@ def test_gathering_from_blocks(g, target):
 
 
 @pytest.mark.parametrize(("bits", "is_tied"), [(4, True), (8, True), (4, False)])
-def test_a_table_in_blocks_that_a_gemm_shares_is_stored_once(g, bits, is_tied):
+def test_a_table_in_blocks_that_a_gemm_shares_is_stored_once(g, monkeypatch, bits, is_tied):
+    monkeypatch.setattr(cpu, "CPU", replace(cpu.CPU, passes=cpu.CPU_INT4.passes))  # as for a decoder
     g.opset, g.ir_version = 21, 10
     packed, scales = g.rng.integers(256, size=(300, 4, 4 * bits), dtype=np.uint8), g.rand(300, 4, scale=0.01)
     ids, how = g.input("ids", i64([[3, 0], [-1, 283]]), ["n", 2]), {"bits": bits, "block_size": 32, **MS}
