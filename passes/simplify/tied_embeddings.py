@@ -7,6 +7,7 @@ import numpy as np
 
 from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import is_float32, made_by
+from ilc.passes.ir.order import sort_nodes
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 
 
@@ -23,7 +24,9 @@ def run(graph: Graph) -> int:
             return patch.add("Transpose", patch.add("Gather", x, ids, axis=1), perm=[*range(1, ids.rank + 1), 0])
         return None
 
-    return rewrite(graph, tie)
+    if changes := rewrite(graph, tie):
+        graph.nodes = sort_nodes(graph.nodes)  # the weights may have been dequantized only after the Gather
+    return changes
 
 
 def _is_transpose(x: Tensor, table: Tensor) -> bool:

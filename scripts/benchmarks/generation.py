@@ -120,7 +120,7 @@ def token_and_prompt(contender: Callable[[Any, int], Sequence[float]]) -> tuple[
 
 
 def print_race(arguments: argparse.Namespace) -> None:
-    rows: list[list[list[object]]] = [[], []]
+    print_heading("Folder", "Target", "Threads", "For", "ilc (ms)", "llama.cpp (ms)", "onnxruntime-genai (ms)", "Speed")
     with libraries() as peer:
         for (name, target, kind, folder), threads in ((race, n) for race in RACES for n in arguments.threads):
             decoder = decoder_of(model := ilc.load(artifact(name, target), threads))
@@ -132,14 +132,11 @@ def print_race(arguments: argparse.Namespace) -> None:
             ][: 3 if folder else 2]
             for turn in turns[::2]:  # llama-bench warms itself up
                 turn()
-            for table, (ours, *others) in zip(rows, np.moveaxis(alternate(turns, arguments.rounds), 2, 0), strict=True):
+            found = np.moveaxis(alternate(turns, arguments.rounds), 2, 0)
+            for what, (ours, *others) in zip(("a token", "a prompt"), found, strict=True):
                 times = [*(f"{median(each) * 1e3:.4g}" for each in (ours, *others)), ""][:3]
-                table.append([name, target, threads, *times, ratio(min(others, key=median), ours)])
+                print_row(name, target, threads, what, *times, ratio(min(others, key=median), ours))
             model.close()
-    for table, what in zip(rows, ("A token", f"A prompt of {PROMPT}"), strict=True):
-        print_heading(what, "Target", "Threads", "ilc (ms)", "llama.cpp (ms)", "onnxruntime-genai (ms)", "Speed")
-        for row in table:
-            print_row(*row)
 
 
 def print_ctranslate2(arguments: argparse.Namespace) -> None:
