@@ -38,10 +38,12 @@ typedef struct {
 
 INLINE i64 words_in_block(const block_form form) { return (form.heading + 2 * form.bits) * LANES; }
 
-/* How many bytes ahead a lone tile fetches its own panel. Without VNNI, Skylake does not overlap the unpacking with
- * the wait by itself, and gains 40%. With it, a tile reads without a pause, and Zen 4 does best when left alone. */
+/* How many bytes ahead a lone tile fetches its own panel. Skylake gains 40%, since it does not overlap the unpacking with
+ * the wait by itself, and Zen 5 gains 15%. */
 #if DOT_BY_PAIRS
 #define LONE_LEAD 4096
+#elif DOT_BY_VNNI
+#define LONE_LEAD 8192
 #else
 #define LONE_LEAD 0
 #endif
