@@ -68,6 +68,19 @@ INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride,
 }
 #else
 INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *quants, i32v sums[][2]) {
+  /* A lone row has the registers to sum the high nibbles apart, and so shifts them only once. */
+  if (!LOST_BY_DOT && rows == 1 && bits == 4) {
+    UNROLLED for (int v = 0; v < 2; v++) {
+      i32v high = 0;
+      UNROLLED for (int k = 0; k < bits; k++) {
+        const i32v w = load_i32(quants + (2 * k + v) * LANES, LANES);
+        sums[0][v] = dot_any(sums[0][v], w & 0x0f0f0f0f, AS(i32, x[2 * k]));
+        high = dot_any(high, w & ~0x0f0f0f0f, AS(i32, x[2 * k + 1]));
+      }
+      sums[0][v] += high >> 4;
+    }
+    return;
+  }
   UNROLLED for (int k = 0; k < bits; k++)
     UNROLLED for (int r = 0; r < rows; r++) {
       const word *run = x + r * stride + k * 8 / bits;
