@@ -8,9 +8,9 @@ import struct
 import sys
 import zipfile
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
 
@@ -68,19 +68,6 @@ class Archive:
     @property
     def files(self) -> dict[str, Bytes]:
         return {name: self.entries[entry] for name, entry in self.variant.files.items()}
-
-    def each_variant(self) -> list["Archive"]:
-        """For each of them, the artifact as if it held no other."""
-        names = dict.fromkeys(each.name for each in self.manifest.programs[MAIN].variants)
-        return [self.with_variants({name, None}) for name in names]
-
-    def with_variants(self, names: Container[str | None]) -> "Archive":
-        programs = {
-            key: replace(program, variants=tuple(each for each in program.variants if each.name in names))
-            for key, program in self.manifest.programs.items()
-            if key not in self.manifest.processor_programs
-        }
-        return replace(self, manifest=replace(self.manifest, programs={**self.manifest.programs, **programs}))
 
 
 def checksum(data: Bytes) -> str:

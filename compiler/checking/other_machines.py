@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ilc.checking.probes import NoProbe, carrying, probing_graph, without_self_check
+from ilc.checking.variants import each_variant, with_variants
 from ilc.passes.ir.graph import Graph
 from ilc.passes.quantization.layers import is_quantized, rounds_activations
 from ilc.runtime.artifact import Archive
@@ -15,13 +16,13 @@ _FLIPPED_CODES = 0.25
 
 
 def unable_to_run(archive: Archive) -> list[str]:
-    return [x.variant.name for x in archive.each_variant() if x.variant.name and shortfall(x.requires)]
+    return [x.variant.name for x in each_variant(archive) if x.variant.name and shortfall(x.requires)]
 
 
 def with_self_checks(archive: Archive, graph: Graph) -> Archive:
     """The variants that run here show how far from the simulation another right one may be."""
     options = LoadOptions(min(usable_cores(), 4))
-    here = [start_runner(each, options) for each in archive.each_variant() if not shortfall(each.requires)]
+    here = [start_runner(each, options) for each in each_variant(archive) if not shortfall(each.requires)]
     try:
         # The roundings stay, since a quantizer may have made a Relu of one.
         with probing_graph(graph, lambda same: same, _floor(graph), {}, [*map(for_any_shapes, here)]) as prober:
@@ -34,7 +35,7 @@ def with_self_checks(archive: Archive, graph: Graph) -> Archive:
 
 
 def without_stand_in(archive: Archive) -> Archive:
-    manifest = archive.with_variants({x.variant.name for x in archive.each_variant()} - {STAND_IN} | {None}).manifest
+    manifest = with_variants(archive, {x.variant.name for x in each_variant(archive)} - {STAND_IN} | {None}).manifest
     used = {name for each in manifest.programs.values() for variant in each.variants for name in variant.files.values()}
     manifest = replace(manifest, entries={x: y for x, y in manifest.entries.items() if x in used})
     return replace(archive, manifest=manifest, entries={name: archive.entries[name] for name in manifest.entries})

@@ -16,6 +16,7 @@ from ilc.checking.judging import Checks, OutputCheck, judge_each, judge_together
 from ilc.checking.oracles import REFERENCE, with_processing
 from ilc.checking.stored_graph import simulating
 from ilc.checking.stretches import Twins
+from ilc.checking.variants import each_variant
 from ilc.passes.onnx_io.source import Processing
 from ilc.runtime.artifact import Archive
 from ilc.runtime.errors import InputError, MachineError
@@ -101,7 +102,7 @@ def running(archive: Archive) -> Iterator[tuple[Call | None, str | None]]:
 
 def _for_each_variant(check: Callable[..., Verification], *archives: Archive) -> Verification:
     """The worst, of those that run here. The archives are builds for the same machines, and go side by side."""
-    first, *others = ({x.variant.name: x for x in each.each_variant()} for each in archives)
+    first, *others = ({x.variant.name: x for x in each_variant(each)} for each in archives)
     sides = [
         (x, *(other.get(name, whole) for other, whole in zip(others, archives[1:], strict=True)))
         for name, x in first.items()

@@ -7,6 +7,7 @@ import click
 from rich.filesize import decimal
 
 from ilc import display
+from ilc.checking.variants import each_variant
 from ilc.cli.terminal import (
     PATH,
     artifact_argument,
@@ -71,7 +72,7 @@ def _alone(archive: artifact.Archive, program: str) -> artifact.Archive:
 def _chosen(archive: artifact.Archive, platform: str | None, cpu: str | None) -> artifact.Archive:
     from ilc.targets.cpu.fleet import canonical
 
-    by_name = {each.variant.name: each for each in archive.each_variant()}
+    by_name = {each.variant.name: each for each in each_variant(archive)}
     wanted = set(map(canonical, filter(None, (platform, cpu))))
     if not (fitting := [each.variant for name, each in by_name.items() if wanted <= {*(name or "").split()}]):
         held = (

@@ -16,25 +16,27 @@ from ilc.folders.locate import (
     TOKENIZER_CONFIG,
 )
 from ilc.folders.settings import Reading, Settings, listed, token_of
-from ilc.runtime.errors import ModelError
+from ilc.runtime.errors import ModelError, OptionError
 from ilc.runtime.generation.chat import compiled
+from ilc.runtime.generation.decoder import DEFAULT_TOKENS
 from ilc.runtime.generation.sampling import settled
 
 _CONTEXTS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 _DRAWING = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p"}
 _ARGUMENTS = {"repetition_penalty": "repetition_penalty", "num_beams": "beams", "length_penalty": "length_penalty"}
-_COUNTS = {
-    "no_repeat_ngram_size": "no_repeat_ngram_size",
-    "min_new_tokens": "min_tokens",
-    "forced_bos_token_id": "forced_start",
-    "forced_eos_token_id": "forced_end",
-}
+_COUNTS = {"no_repeat_ngram_size": "no_repeat_ngram_size", "min_new_tokens": "min_tokens"}
+_FORCED = {"forced_bos_token_id": "forced_start", "forced_eos_token_id": "forced_end"}
+# transformers does not save a setting that has its default.
+_DEFAULT_TOP_K, _DEFAULT_LENGTH = 50, 20
 # With the values at which they change nothing.
 _NOT_HONOURED = {
     **dict.fromkeys(("num_beam_groups", "num_return_sequences", "typical_p", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "diversity_penalty", "penalty_alpha", "top_h"), 0),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "sequence_bias", "force_words_ids", "stop_strings"), 0),
     **dict.fromkeys(("exponential_decay_length_penalty", "renormalize_logits", "return_timestamps"), 0),
+    **dict.fromkeys(("dola_layers", "watermarking_config", "token_healing", "max_time", "no_speech_threshold"), 0),
+    **dict.fromkeys(("logprob_threshold", "compression_ratio_threshold", "condition_on_prev_tokens"), 0),
+    "guidance_scale": 1,
 }
 
 
@@ -83,9 +85,13 @@ def _as_list(value: Any) -> list[Any]:
 def _search(reading: Reading, file: str, own: Settings, has_encoder: bool) -> Settings:
     draws = own.get("do_sample") and own.get("num_beams", 1) == 1
     sampling = {name: own[key] for key, name in (_ARGUMENTS | (_DRAWING if draws else {})).items() if key in own}
-    settled({}, sampling)  # which refuses one that is out of range
-    sampling |= {} if draws else {"temperature": 0}
-    sampling |= {name: int(own[key]) for key, name in _COUNTS.items() if key in own}
+    try:
+        settled({}, sampling)
+    except OptionError as error:
+        raise ModelError(f"{reading.folder.beside[file].path} has a wrong setting: {error}") from error
+    sampling = {"top_k": _DEFAULT_TOP_K} | sampling if draws else sampling | {"temperature": 0}
+    sampling |= {name: max(int(own[key]), 0) for key, name in _COUNTS.items() if key in own}
+    sampling |= {name: int(min(_as_list(own[key]))) for key, name in _FORCED.items() if key in own}
     sampling |= {key: [*map(int, own[key])] for key in ("suppress_tokens", "begin_suppress_tokens") if own.get(key)}
     sampling |= {"early_stopping": own["early_stopping"]} if own.get("early_stopping") else {}
     declined = [key for key, neutral in _NOT_HONOURED.items() if own.get(key) and own[key] != neutral]
@@ -98,6 +104,8 @@ def _search(reading: Reading, file: str, own: Settings, has_encoder: bool) -> Se
         sampling.setdefault("min_tokens", int(own["min_length"]) - 1)
     declined += ["min_length"] * (own.get("min_length", 0) > 1 and not has_encoder)
     most = int(own.get("max_new_tokens") or (own.get("max_length", 1) - 1) * has_encoder)
+    length = own.get("max_length", _DEFAULT_LENGTH)
+    declined += ["max_length"] * (not most and length != _DEFAULT_LENGTH and length < DEFAULT_TOKENS)
     if declined:
         reading.decline(file, ", ".join(listed(own, declined)), "tokens are chosen as they would be without it")
     return {"sampling": sampling} | ({"max_tokens": most} if most > 0 else {})

@@ -33,6 +33,8 @@ def for_options(source: Source, options: Options, folder: Generating) -> ForTarg
     audio = Audio(**options.audio) if has_audio and options.audio else None
     is_cut = not options.context and (folder.context or 0) > LONGEST_UNASKED
     notes = [f"the model was trained on a context of {folder.context} tokens, which --context can ask for"] * is_cut
+    if folder.context and (options.context or 0) > folder.context:
+        notes.append(f"WARNING: the folder gives a context of {folder.context} tokens, so a longer text may go wrong")
 
     def finish(own: Callable[[Job, Archive], Archive], job: Job, archive: Archive) -> Archive:
         archive = own(job, archive)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ilc.checking.stretches import Twins
+from ilc.checking.variants import each_variant
 from ilc.checking.verify import running
 from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Graph
@@ -66,7 +67,7 @@ def twins_of(job: Job, source: Source) -> Twins | None:
         graph = prepare(replace(job.front_end, source=twin), target, job.settings, options, lambda _: None).graph
         lowered = target.lower(graph, {**job.settings, "stand_in": True})
         whole = make_archive(job.path, twin, graph, target, lowered)
-        with running(next((x for x in whole.each_variant() if x.variant.name == variant), whole)) as (run, _):
+        with running(next((x for x in each_variant(whole) if x.variant.name == variant), whole)) as (run, _):
             assert run, "the artifact itself ran"
             yield run
 

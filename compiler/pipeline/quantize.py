@@ -11,6 +11,7 @@ import numpy as np
 
 from ilc.checking.baseline import Baseline, take_baseline
 from ilc.checking.stretches import following
+from ilc.checking.variants import each_variant
 from ilc.data import calibration
 from ilc.data.calibration import Checks
 from ilc.data.saved_statistics import holds_statistics, load_statistics, save_statistics
@@ -109,7 +110,7 @@ def quantize(request: Request, attempt: Attempt[Built]) -> tuple[Built, dict[str
             outcome = replace(outcome, built=further.built)
 
     built, share = outcome.built
-    int16 = flattened(built.archive.each_variant()[0].manifest)["details"].get("int16", {"nodes": [], "share": 0.0})
+    int16 = flattened(each_variant(built.archive)[0].manifest)["details"].get("int16", {"nodes": [], "share": 0.0})
     rounded, share = set(int16["nodes"]), int16["share"] if rules.type == "int16" else share
     reasons = (
         dict(plan.left_float)

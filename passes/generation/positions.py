@@ -123,7 +123,10 @@ def limit_to_steady_prompts(graph: Graph, decoder: Decoder) -> int:
         length = bisect_left(range(context), True, lo=2, key=lambda n: changed(n) != [])
         if not (names := changed(length)):
             return 0
-    end_context(graph, decoder, length - 1, f"{names[0]!r} changes with the prompt's length, as in LongRoPE")
+    obstacle = f"{names[0]!r} changes with the prompt's length"
+    if length == 3:  # the first that can differ
+        raise unrecognized("use of positions", obstacle)
+    end_context(graph, decoder, length - 1, f"{obstacle}, as in LongRoPE")
     shape_one_step(graph, decoder)
     return 1
 

@@ -93,7 +93,11 @@ class Decoder:
     def transcribe(self, recording: Recording, language: str | None, task: str | None, asked: Asked) -> Generation:
         speech, prompt = self.described["speech"], self.source["start"]
         opening = opening_of(speech, language, task)
-        run, tokens = transcription(self.scheduler, recording, speech, opening, partial(self.request, prompt, asked))
+
+        def make(most: int | None, *window: Any) -> tuple[Request, Decoding]:
+            return self.request(prompt, replace(asked, max_tokens=most), *window)
+
+        run, tokens = transcription(self.scheduler, recording, speech, opening, asked.max_tokens, make)
         return Generation(run, tokens, prompt, self._decode, self.end_tokens, asked.stops)
 
     def chat_tokens(self, messages: Any, variables: Any) -> list[int]:
@@ -196,7 +200,7 @@ class Decoder:
 
     def _too_long(self, what: str) -> InputError:
         is_fixed = self.described["context_limit"]
-        way_out = "the model takes no more" if is_fixed else "compile with a larger --context for more"
+        way_out = "the model takes no more" if is_fixed else "only a larger --context takes more, if the model can"
         return InputError(f"{what} the context of {self.context} tokens. Send less: {way_out}.")
 
 

@@ -1,5 +1,6 @@
 """Transcription: the tokens that name a language and a task, and the windows of a recording that is longer than one."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +18,8 @@ from .sampling import Constraint, Decoding, Logits
 from .scheduler import Scheduler
 from .stream import Run, Token
 
-# Given the features, the choices that end the prompt, and a rule for the tokens after it.
-MakeRequest = Callable[[Feeds, Sequence[Sequence[int]], Constraint | None], tuple[Request, Decoding]]
+# Given the most tokens, the features, the choices that end the prompt, and a rule for the tokens after it.
+MakeRequest = Callable[[int | None, Feeds, Sequence[Sequence[int]], Constraint | None], tuple[Request, Decoding]]
 
 
 @dataclass(frozen=True)
@@ -56,37 +57,47 @@ def opening_of(speech: Json, language: str | None, task: str | None) -> list[lis
 
 
 def transcription(
-    scheduler: Scheduler, recording: Recording, speech: Json, opening: list[list[int]], make: MakeRequest
+    scheduler: Scheduler,
+    recording: Recording,
+    speech: Json,
+    opening: list[list[int]],
+    most: int | None,
+    make: MakeRequest,
 ) -> tuple[Run, Iterator[Token]]:
     if len(recording.samples) <= recording.window:
-        request, decoding = make(recording.features(0), [*opening, [speech["no_timestamps"]]], None)
+        request, decoding = make(most, recording.features(0), [*opening, [speech["no_timestamps"]]], None)
         return (run := Run(scheduler, request)), run.tokens(decoding)
     first, rule = speech["no_timestamps"] + 1, partial(_pair_timestamps, speech)
-    request, decoding = make(recording.features(0), opening, rule)
+    request, decoding = make(None, recording.features(0), opening, rule)
     run = Run(scheduler, request)
 
     def windows(decoding: Decoding) -> Iterator[Token]:
         """Each starts where the last whole segment of the one before ended."""
-        start = 0
+        start, room = 0, most or sys.maxsize
         while True:
             found, request = list(run.tokens(decoding)), run.request
             count, steps = _whole_segments([token for token, _ in found], first, decoding.ends)
-            yield from (each for each in found[:count] if each[0] < first)
+            text = [each for each in found[:count] if each[0] < first]
+            yield from text[:room]
+            room -= len(text)
+            run.is_cut |= room < 0 or (request.outcome == "length" and not steps)
             start += steps * recording.window // request.source_length if steps else recording.window
-            if start >= len(recording.samples) or request.outcome in ("cancelled", "stop"):
+            if room < 0 or start >= len(recording.samples) or request.outcome in ("cancelled", "stop"):
                 return
             chosen = [[token] for token in request.tokens[decoding.start - len(opening) : decoding.start]]
-            request, decoding = make(recording.features(start), chosen, rule)
+            request, decoding = make(None, recording.features(start), chosen, rule)
             run.go_on_with(request)
 
     return run, windows(decoding)
 
 
 def _whole_segments(tokens: list[int], first: int, ends: Collection[int]) -> tuple[int, int | None]:
-    """How many tokens to keep, and the timestamp to go on from if speech was cut off by the window's end."""
+    """How many tokens to keep, and the timestamp to go on from if the window or its tokens ran out."""
     is_time = [token >= first for token in tokens if token not in ends]
     pairs = [n for n in range(1, len(is_time)) if is_time[n - 1] and is_time[n]]
-    if not pairs or is_time[-2:] == [False, True]:
+    if is_time[-2:] == [False, True]:  # with an end token, that says that the rest of the window is silent
+        return len(is_time), None if tokens[-1] in ends else tokens[-1] - first
+    if not pairs:
         return len(is_time), None
     return pairs[-1], tokens[pairs[-1] - 1] - first
 

@@ -17,6 +17,7 @@ class Run:
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._scheduler, self._is_cancelled = scheduler, False
+        self.is_cut = False  # whether text was left out, however the last request ended
         self.go_on_with(request)
 
     def go_on_with(self, request: Request) -> None:
@@ -73,7 +74,8 @@ class Generation:
                 if piece := next(self._text):
                     return piece
         except StopIteration as end:
-            self.finish_reason = self.finish_reason or ("stop" if end.value else str(self._run.request.outcome))
+            outcome = "length" if self._run.is_cut else str(self._run.request.outcome)
+            self.finish_reason = self.finish_reason or ("stop" if end.value else outcome)
             self._cancel()
         except BaseException:
             self.close()

@@ -15,6 +15,7 @@ from .rows import Array, Batching, Row, limits_of
 
 LEAST_RATE, MOST_RATE = 4000, 384_000
 _MOST_CHANNELS = 8
+_LOUDEST = 100
 
 
 def audio_processor(record: Json, signature: Signature, program: Callable[[str], Call]) -> Processor:
@@ -86,6 +87,8 @@ def mono(samples: Array) -> Array:
     samples = samples.astype(np.float32, copy=False).reshape(len(samples), -1)
     channels = samples.shape[1]
     mixed: Any = samples[:, 0] if channels == gain == 1 else sum(samples.T) * np.float32(gain / channels)
-    if not np.isfinite(mixed).all():
+    if not np.isfinite(peak := np.abs(mixed).max()):
         raise InputError("the recording holds NaN or infinity")
+    if peak > _LOUDEST:
+        raise InputError(f"float samples run from -1 to 1, and these reach {peak:.0f}; scale them, or give int16")
     return np.asarray(mixed)

@@ -60,6 +60,7 @@ def test_recordings_of_every_form(g):
         ({"audio": [], "sample_rate": 8000}, "not empty"),
         ({"audio": np.stack([x, x]), "sample_rate": 8000}, "channels or recordings"),
         ({"audio": x * np.nan, "sample_rate": 8000}, "NaN"),
+        ({"audio": x / abs(x).max() * 32767, "sample_rate": 8000}, "these reach 32767"),
         ({"audio": i64(x), "sample_rate": 8000}, "int64"),
         ({"audio": "speech.wav", "sample_rate": 8000}, "floats"),
         ({"audio": np.zeros(4000 * 601), "sample_rate": 4000}, "lasts 601 s"),

@@ -104,11 +104,21 @@ def test_the_command_keeps_the_history(built):
     assert ilc_("chat", built[1], "Hi", "--system", "S") == first["text"] + "\n"
 
 
+def test_settings_mean_what_they_do_in_transformers():
+    write_folder(
+        do_sample=True, no_repeat_ngram_size=-1, forced_eos_token_id=[9, 7], max_new_tokens=None, max_length=12
+    )
+    manifest = ilc.compile("folder", "ort-cpu", verify=False).manifest
+    wanted = {"top_k": 50, "no_repeat_ngram_size": 0, "forced_end": 7, "suppress_tokens": [3]}
+    assert manifest["details"]["decoder"]["sampling"] == wanted
+    assert any("cannot honour max_length=12" in note for note in manifest["notes"])
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"suppress_tokens": [999]}, "name the tokens 999"),
-        ({"num_beams": "x"}, "beams must be"),
+        ({"num_beams": "x"}, "generation_config.json has a wrong setting: beams must be"),
         ({"eos_token_id": "x"}, "wrong kind"),
     ],
 )
