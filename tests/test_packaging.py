@@ -77,7 +77,8 @@ def test_both_packages_install_from_a_git_url_side_by_side(g, source):
 
 @pytest.mark.full
 @pytest.mark.linux
-def test_the_loader_installs_alone_and_runs_released_artifacts(source):
+def test_the_loader_installs_alone_and_runs_released_artifacts(source, monkeypatch):
+    monkeypatch.setenv("TMPDIR", "/tmp")  # each file of bytecode holds the path at which pip made it
     files = files_in(source / "runtime") - {"pyproject.toml"}
     install(source / "runtime")
     assert files_in("installed/ilc_runtime") == files

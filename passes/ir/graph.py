@@ -79,6 +79,7 @@ class Mark(Flag):
     PREPOST = auto()  # compiled preprocessing or postprocessing, and what rewrites make of it
     NARROWING = auto()  # a Cast from float32 to 16 bits that the model does not have, so its rounding may be skipped
     ENCODER = auto()  # of an encoder, which runs once for each request
+    ROTATION = auto()  # a MatMul that prepares a quantized layer's input, and is no layer itself
     IN_RANGE = auto()  # a Gather whose indices are proven to be positions on its axis
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ilc.passes.ir import sizes
 from ilc.passes.ir.estimates import Estimate, estimate
-from ilc.passes.ir.graph import Array, Graph, Node, Tensor
+from ilc.passes.ir.graph import Array, Graph, Mark, Node, Tensor
 from ilc.passes.ir.match import RESHAPES, either_order, is_float32, made_by
 from ilc.passes.onnx_io.source import graphs_in
 from ilc.passes.quantization.rules import MASK_LEVEL
@@ -176,7 +176,7 @@ def multiply_adds(graph: Graph, dimensions: Mapping[str, int]) -> dict[Node, Est
     counts = {}
     for node in (node for node in graph.nodes if node.kind in _PRODUCTS and any(map(_is_weight, node.inputs[:2]))):
         x, w, y = (tensor.shape for tensor in (*node.inputs[:2], node.outputs[0]))
-        if x and w and y is not None:
+        if x and w and y is not None and Mark.ROTATION not in node.marks:
             depth = w[1:] if "Conv" in node.op else x[:1] if node.attrs.get("transA") else x[-1:]
             total = sizes.product((*(x if node.op == "ConvTranspose" else y), *depth))
             counts[node] = estimate(total, dimensions)

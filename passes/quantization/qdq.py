@@ -32,6 +32,7 @@ from ilc.passes.quantization.layers import (
     multiply_adds,
 )
 from ilc.passes.quantization.ranges import Range, choose_range
+from ilc.passes.quantization.rotation import rotated, rotated_input, rotated_patches
 from ilc.passes.quantization.rules import BLOCK, SUM_LIMIT, Plan, Rules
 from ilc.passes.quantization.run_time import scale_each_block, scale_each_row, scale_each_sample
 from ilc.passes.quantization.statistics import HUGE, Patches, Statistics, peak_key
@@ -60,6 +61,7 @@ class _Site:
     range: Range | None = None  # None where scales are found at run time
     in_blocks: bool = False
     center: Array | None = None  # taken out before it is quantized, and put back through the readers' biases
+    is_rotated: bool = False  # after that: see rotation.py
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,11 @@ def _round_layer(layer: Layer, site: _Site, patches: Patches | None, rules: Rule
     """And whether GPTQ rounded them."""
     if site.in_blocks:
         bits = 8 if _tied_lookups(layer) else rules.block_bits  # rounding errs twice there, going in and coming out
-        found = round_in_blocks(matrix := layer.weights[0, :, 0], bits, patches)
+        matrix = layer.weights[0, :, 0]
+        if site.is_rotated:
+            found = round_in_blocks(rotated(matrix), bits, patches and rotated_patches(patches))
+        else:
+            found = round_in_blocks(matrix, bits, patches)
         bias = found.bias if site.center is None else site.center @ matrix
         quants, scales = (x if layer.feature_axis else np.ascontiguousarray(x.T) for x in (found.quants, found.scales))
         return _Weights(quants, scales, 1 - layer.feature_axis, bias, in_blocks=True), found.is_gptq
@@ -183,7 +189,9 @@ def _choose_site(
     takes_blocks = rules.block_bits and rules.takes_blocks(readers[0].node) and not readers[0].is_convolution
     if takes_blocks and readers[0].weights.shape[1] % BLOCK == 0:
         patches = fitted_to.get(readers[0].patch_site)
-        return _Site(in_blocks=True, center=center_of(patches) if patches else None)
+        # An embedding is read as it is stored.
+        is_rotated = bool(patches and patches.count) and rules.block_bits == 4 and not any(map(_tied_lookups, readers))
+        return _Site(in_blocks=True, center=center_of(patches) if patches else None, is_rotated=is_rotated)
     if statistics is None:
         return _Site()
     first, seen = readers[0], statistics.channels[readers[0].site]
@@ -335,9 +343,8 @@ def _quantize_activation(patch: Patch, x: Tensor, site: _Site, rules: Rules, is_
     if site.smoothing is not None:
         x = patch.add("Mul", x, _along_channels(1 / site.smoothing, x, is_convolution))
     if site.in_blocks:
-        return scale_each_block(
-            patch, x if site.center is None else patch.add("Sub", x, site.center), _depth(patch.root)
-        )
+        x, depth = x if site.center is None else patch.add("Sub", x, site.center), _depth(patch.root)
+        return scale_each_block(patch, rotated_input(patch, x, depth) if site.is_rotated else x, depth)
     if site.range is None:
         return scale_each_sample(patch, x) if is_convolution else scale_each_row(patch, x, _depth(patch.root))
     low, high = site.range.low, site.range.high

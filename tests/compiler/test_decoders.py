@@ -178,7 +178,8 @@ def test_quantized_decoders_are_near_and_store_their_embeddings_once(target, bit
     # The stored graph, on ONNX Runtime. A last bit can change a code.
     assert error_of(found, reference(str(*Path("dump").glob("*-quantize.onnx")), {"input_ids": TEXT})["logits"]) < 0.015
     layers, embeddings, angles = 2 * 64 * (3 * 64 + 2 * 96), 288 * 64, 2 * 170 * 16 * 4
-    assert built.manifest["entries"]["weights.bin"]["size"] < layers * (bits + 0.5) / 8 + 1.4 * embeddings + angles
+    size = built.manifest["entries"]["weights.bin"]["size"] - (32 * 32 * 4 if bits == 4 else 0)  # the Hadamard matrix
+    assert size < layers * (bits + 0.5) / 8 + 1.4 * embeddings + angles
 
 
 def test_a_decoder_in_int16_needs_no_calibration_and_stores_its_embeddings_once():

@@ -5,6 +5,8 @@ import pytest
 
 import ilc
 from ilc.passes.quantization.blocks import round_in_blocks
+from ilc.passes.quantization.rotation import rotated, rotated_patches
+from ilc.passes.quantization.statistics import Patches
 from tests.building import RUNNABLE_ISAS, compiled, f32, i64, reference
 
 
@@ -50,6 +52,18 @@ def test_rounding_keeps_to_its_codes_and_beats_plain_scales(g):
     assert (found.quants.min(), found.quants.max()) == (-8, 7)
     errors = found.quants * found.scales.repeat(32, 0) - weights, np.rint(blocks / plain) * plain - blocks
     assert np.linalg.norm(errors[0]) < 0.9 * np.linalg.norm(errors[1])
+
+
+@pytest.mark.parametrize(("depth", "width"), [(96, 96), (96, 48), (160, 54)])
+def test_a_rotation_keeps_the_product_and_turns_the_statistics_with_it(g, depth, width):
+    x, weights, count = g.rand(200, depth) + 3, g.rand(depth, 5), -(-depth // width)
+    turned, groups = rotated(x.T).T, np.split(np.pad(x, [(0, 0), (0, count * width - depth)]), count, axis=1)
+    np.testing.assert_allclose(turned @ rotated(weights), x @ weights, atol=1e-3)
+    found = rotated_patches(Patches(len(x), x.sum(0), np.stack([each.T @ each for each in groups])))
+    np.testing.assert_allclose(found.total, turned.sum(0), atol=0.01)
+    # The first block lies within one group, so nothing of it is estimated.
+    np.testing.assert_allclose(found.products[0, :32, :32], (turned.T @ turned)[:32, :32], atol=3)
+    assert round_in_blocks(rotated(weights), 4, found).is_gptq
 
 
 def test_any_model_can_have_4_bit_weights_and_samples_make_them_better(g):

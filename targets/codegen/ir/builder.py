@@ -123,10 +123,10 @@ class Builder:
 
     def offer_to_others(self, kind: object, packing: Any) -> None:
         """Tells later variants how some of this node's weights are stored."""
-        self.choices.packings.setdefault((self.node.name, kind), []).append((self.isa, packing))
+        self.choices.packings.setdefault((self.node, kind), []).append((self.isa, packing))
 
     def stored_by_others(self, kind: object) -> list[Any]:
-        offers = self.choices.packings.get((self.node.name, kind), [])
+        offers = self.choices.packings.get((self.node, kind), [])
         return [packing for isa, packing in offers if isa != self.isa]
 
     def counter(self, extent: Dim) -> Atom:
