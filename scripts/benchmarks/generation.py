@@ -174,7 +174,10 @@ def print_second_turn(arguments: argparse.Namespace) -> None:
             warm, cold = ilc.load(path), ilc.load(path)
             timed(cold, [{"role": "system", "content": "Warm up."}, *CHATS[0]])
             messages = [
-                {"role": "user", "content": f"List {number}. {' '.join(TASKS * 4)}\nWhich task is the hardest?"}
+                {
+                    "role": "user",
+                    "content": f"List {number}. {' '.join(TASKS * 5 + TASKS[:3])}\nWhich task is the hardest?",
+                }
             ]
             reply = "".join(first := warm.chat(messages, max_tokens=32))
             messages += [
