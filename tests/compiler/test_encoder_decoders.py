@@ -72,10 +72,11 @@ def check_commands(theirs):
     soundfile.write("long.wav", np.tile(np.load("audio.npy").T, (30, 1)), 8000)
     how = "generate", "whisper.cpu.ilc", "--audio", "long.wav", "--json"
     with patch.object(PagedCache, "encode", autospec=True, side_effect=PagedCache.encode) as encode:
-        whole = json.loads(ilc_(*how, "--language", "fr"))["tokens"]
+        whole = json.loads(ilc_(*how, "--language", "fr"))
+    assert whole["text"]
     assert encode.call_count >= 3  # windows, in 75 s
-    cut = json.loads(ilc_(*how, "--language", "fr", "--max-tokens", len(whole) - 1))
-    assert (cut["tokens"], cut["finish_reason"]) == (whole[:-1], "length")
+    cut = json.loads(ilc_(*how, "--language", "fr", "--max-tokens", len(whole["tokens"]) - 1))
+    assert (cut["tokens"], cut["finish_reason"]) == (whole["tokens"][:-1], "length")
     assert "has no language 'French'" in ilc_(*how, "--language", "French", status=1)
     assert "takes no prompt" in ilc_("generate", "whisper.cpu.ilc", "Hello", status=1)
     assert "no chat template" in ilc_("chat", "t5.cpu.ilc", status=1)
