@@ -20,6 +20,7 @@ SUITES = {
     "CUDA, with an engine played by CuPy and by PyTorch": "test_cuda_layer.py",
     "The FP8 simulation against real FP8 products": "test_fp8.py",
     "Every GPU target against ONNX Runtime on the CPU": "test_targets.py",
+    "ONNX's node tests on the cuda targets": "test_node_tests.py",
 }
 TIMED = ("minilm", "distilbert-sst2", "vit", "resnet18", "resnet50")
 PACKAGES = ("cuda", "cupy", "ilc", "numpy", "nvidia", "onnx", "pytest", "tensorrt", "torch")

@@ -1,7 +1,7 @@
 """Whatever the cuda targets compile must load, and whatever the CUDA provider would take as it is must compile.
 
 It puts ONNX's own node tests, or the given models, through the real onnxruntime-gpu over a mock of CUDA. No kernel runs
-there, so the answers that are checked are those of the stored graph on the CPU.
+there, so the answers that are checked are those of the stored graph on the CPU. scripts/gpu-check checks a GPU's.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from ilc.runtime.gpu.ort import PROVIDER
 from scripts.benchmarks.conformance import as_exported, cases
 from tests.gpu import mock_cuda
 
-FAULTS = ("does not load", "no kernel, but would load", "wrong", "internal error")
+FAULTS = ("does not load", "does not run", "no kernel, but would load", "wrong", "internal error")
 _LIMITS = {"cuda": 2e-3, "cuda-fp16": 0.1}  # some of the tests are in float16
 _ON_SHAPES = {"Add", "Concat", "Div", "Gather", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 
@@ -60,12 +60,12 @@ def _refusal(model: Model, error: ilc.Error) -> Outcome:
     return cause + ", but would load" * would_load(model), str(error)
 
 
-def _judge(model: onnx.ModelProto, path: Path, feeds: Any, expected: list[Any], limit: float) -> Outcome:
+def _judge(model: onnx.ModelProto, path: Path, feeds: Any, expected: list[Any], limit: float, on_gpu: bool) -> Outcome:
     try:
-        with simulating(artifact.read(path)) as run:
-            found = list(run(feeds).values())
+        with ilc.load(path) if on_gpu else simulating(artifact.read(path)) as opened:
+            found = list((opened.run if on_gpu else opened)(feeds).values())
     except ilc.Error as error:
-        return "loads, but the CPU cannot run it", str(error)
+        return "does not run" if on_gpu else "loads, but the CPU cannot run it", str(error)
 
     def error_from(wanted: Iterable[Any]) -> float:
         return max(map(output_error, found, wanted))
@@ -79,7 +79,9 @@ def _judge(model: onnx.ModelProto, path: Path, feeds: Any, expected: list[Any], 
     return "wrong", f"its error is {error_from(expected):.3g}"
 
 
-def outcome(model: Model, target: str, feeds: Any = None, expected: list[Any] | None = None) -> Outcome:
+def outcome(
+    model: Model, target: str, feeds: Any = None, expected: list[Any] | None = None, on_gpu: bool = False
+) -> Outcome:
     is_lossy = target == "cuda-fp16"  # then the error budget must see the feeds
     options = (
         {"calibration": [feeds]} if is_lossy and feeds and all(np.isfinite(x).all() for x in feeds.values()) else {}
@@ -87,7 +89,7 @@ def outcome(model: Model, target: str, feeds: Any = None, expected: list[Any] | 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder, "model.ilc")
         try:
-            with mock_cuda.setting("gpus", 0):
+            with nullcontext() if on_gpu else mock_cuda.setting("gpus", 0):
                 ilc.compile(model, target, path, freeze_defaults=True, verify=is_lossy, cache=False, **options)
         except ilc.Error as error:
             return _refusal(model, error)
@@ -95,17 +97,17 @@ def outcome(model: Model, target: str, feeds: Any = None, expected: list[Any] | 
             ilc.load(path).close()
         except ilc.Error as error:
             return "does not load", str(error)
-        return _judge(model, path, feeds, expected, _LIMITS[target]) if expected else ("loads", "")
+        return _judge(model, path, feeds, expected, _LIMITS[target], on_gpu) if expected else ("loads", "")
 
 
-def case_outcome(name: str, target: str, symbolic: bool = False) -> Outcome:
+def case_outcome(name: str, target: str, symbolic: bool = False, on_gpu: bool = False) -> Outcome:
     """With `symbolic` sizes, the arithmetic on shapes is left for ONNX Runtime to place."""
     model, feeds, expected = as_exported(name)
     for x in (x for x in model.graph.input if symbolic and x.name in feeds and feeds[x.name].dtype.kind == "f"):
         for dim in (dim for dim in x.type.tensor_type.shape.dim if dim.dim_value > 1):
             dim.dim_param = f"size_{dim.dim_value}"
     is_random = any(node.op_type in RANDOM for node in model.graph.node) or "training_dropout" in name
-    return outcome(model, target, feeds, None if is_random else expected)
+    return outcome(model, target, feeds, None if is_random else expected, on_gpu)
 
 
 def main() -> None:
