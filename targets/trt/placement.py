@@ -4,9 +4,12 @@ import math
 from functools import partial
 
 from ilc.passes.fuse.attention import find_block
+from ilc.passes.ir.estimates import estimate, total
 from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import made_by
 from ilc.passes.ir.parameters import shape_of
+from ilc.passes.ir.sizes import product
+from ilc.passes.quantization.layers import multiply_adds
 from ilc.passes.quantization.rules import Rules
 
 Group = list[tuple[Node, int]]
@@ -15,6 +18,8 @@ _TENSOR_CORE = 16  # the least width that fills one
 _NEGLIGIBLE = 0.002
 _LARGEST_FP8_WINDOW = 32
 _FP8_HEAD_SIZES = range(9, 257)  # as in ModelOpt
+# Of the multiply-adds with weights. FP8 can save half of attention's, and costs accuracy and a kernel in each layer.
+_LEAST_FP8_ATTENTION = 0.1
 
 
 def _objection(node: Node, share: float, is_fp8: bool) -> str | None:
@@ -35,13 +40,14 @@ def _objection(node: Node, share: float, is_fp8: bool) -> str | None:
 
 def _attention_inputs(graph: Graph) -> list[Group]:
     """With lengths that vary, FP8 breaks the fused kernel into seven, so those layers stay in FP16."""
-    groups = []
+    groups, work = [], []
     for node in graph.nodes:
         if (block := find_block(node)) and block.q.rank == 4:
             sizes = (*shape_of(block.keys)[2:], shape_of(block.q)[2], shape_of(block.v)[3])
             if all(isinstance(size, int) for size in sizes) and sizes[0] == sizes[3] and sizes[0] in _FP8_HEAD_SIZES:
                 groups.append([(each, position) for each in (block.scores, node) for position in (0, 1)])
-    return groups
+                work.append(estimate(2 * product((*shape_of(block.q), sizes[1]))))
+    return groups if total(work) >= _LEAST_FP8_ATTENTION * total(multiply_adds(graph, {}).values()) else []
 
 
 def _follows_convolution(x: Tensor, depth: int = 3) -> bool:

@@ -102,6 +102,11 @@ def test_attention_of_a_fixed_length_is_fp8_unless_kept(g):
     assert kernel_types(ilc.compile(g.model(), "trt-fp8", keep_float=keys).manifest, "product").count("fp8") == 7
 
 
+def test_attention_that_is_little_of_the_work_stays_in_fp16(g):
+    transformer(g, length=16, width=128)
+    assert kernel_types(ilc.compile(g.model(), "trt-fp8").manifest, "attention") == ["fp16"] * 2
+
+
 def test_an_einsum_with_capital_labels(g):
     a, b = g.given(g.rand(2, 3, 4)), g.given(g.rand(2, 5, 4))
     g.output(g.Einsum(a, b, equation="B I D, B J D -> B I J"), g.Einsum(a, b, equation="baD,bZD"))
