@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ilc.runtime.artifact import ALIGNMENT, LOCAL_HEADER, MANIFEST, Archive, Bytes, describe_entries
+from ilc.runtime.artifact import ALIGNMENT, LOCAL_HEADER, MANIFEST, Archive, Bytes, as_entry, describe_entries
 from ilc.runtime.errors import ArtifactError
 from ilc.runtime.files import NO_ROOM, replacing
 from ilc.runtime.manifest import MAIN, Json, as_stored
+from ilc.runtime.self_check import MOST_STORED, Array, Expected
 
 _PADDING_HEADER = struct.Struct("<HH")
 _PADDING_ID = 0x6C69
@@ -47,6 +48,19 @@ def _aligned_entry(name: str, position: int) -> zipfile.ZipInfo:
     info = zipfile.ZipInfo(name)
     info.extra = _PADDING_HEADER.pack(_PADDING_ID, padding) + bytes(padding)
     return info
+
+
+def self_check_entry(feeds: Mapping[str, Array], outputs: Mapping[str, Expected]) -> tuple[dict[str, Any], Bytes]:
+    """The manifest's record, and the entry."""
+    record = {
+        "inputs": {name: {"shape": list(x.shape)} for name, x in feeds.items()},
+        "outputs": {
+            name: {"shape": None if y.shape is None else list(y.shape), "limit": y.limit, "correlation": y.correlation}
+            for name, y in outputs.items()
+        },
+    }
+    stored = [*(x.ravel()[:MOST_STORED] for x in feeds.values()), *(y.values for y in outputs.values())]
+    return record, as_entry(b"".join(x.tobytes() for x in stored))
 
 
 def write_text(path: Path, text: str) -> None:

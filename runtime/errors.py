@@ -6,7 +6,6 @@ The kinds in `ilc.__all__` keep their meanings for ever. The others may change.
 import math
 import re
 from collections.abc import Iterable
-from importlib import import_module
 from itertools import accumulate
 from numbers import Integral
 from typing import Any
@@ -72,14 +71,6 @@ class MachineError(ArtifactError):
 
 class DeviceError(Error):
     """A GPU, or the library that drives it, reports a failure."""
-
-
-def needed(module: str, extra: str, subject: object) -> Any:
-    """A module that only an extra installs."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise UnsupportedError(f"{subject} needs a package ({error}). Install ilc with its extra [{extra}].") from error
 
 
 def some(items: Iterable[str], separator: str = ", ") -> str:

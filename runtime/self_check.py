@@ -5,14 +5,13 @@ It is for code that did not run when it was built. See docs/artifact-format.md.
 
 import io
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .artifact import Archive, Bytes, as_entry, reading
+from .artifact import Archive, reading
 from .errors import InputError, MismatchError
 from .manifest import Json
 from .runners import LoadOptions, Runner, for_any_shapes, start_runner
@@ -66,19 +65,6 @@ def correlation_of(found: Array, expected: Array) -> float:
     finite = np.isfinite(expected)
     with np.errstate(all="ignore"):  # one that is constant has none
         return float(np.nan_to_num(np.corrcoef(found[finite], expected[finite])[0, 1]))
-
-
-def encode(feeds: Mapping[str, Array], outputs: Mapping[str, Expected]) -> tuple[dict[str, Any], Bytes]:
-    """The manifest's record, and the entry."""
-    record = {
-        "inputs": {name: {"shape": list(x.shape)} for name, x in feeds.items()},
-        "outputs": {
-            name: {"shape": None if y.shape is None else list(y.shape), "limit": y.limit, "correlation": y.correlation}
-            for name, y in outputs.items()
-        },
-    }
-    stored = [*(x.ravel()[:MOST_STORED] for x in feeds.values()), *(y.values for y in outputs.values())]
-    return record, as_entry(b"".join(x.tobytes() for x in stored))
 
 
 def _decode(archive: Archive, record: Json) -> tuple[dict[str, Array], dict[str, Expected]]:

@@ -29,6 +29,7 @@ from ilc.runtime.runners import Call
 from ilc.runtime.self_check import Expected, correlation_of, error_of, repeated, sampled
 from ilc.runtime.signature import Signature
 from ilc.targets.target import FP32, HALF_PRECISION_ERROR
+from ilc.writing import self_check_entry
 
 _DITHERS = np.linspace(1, 1.25, 8, dtype=np.float32)
 # One run's rounding error can be small by luck, most of all in an output of few elements. So the limit is a multiple
@@ -169,7 +170,7 @@ def with_self_check(archive: artifact.Archive) -> artifact.Archive:
 
 def carrying(archive: artifact.Archive, probe: Probe, names: Collection[str | None]) -> artifact.Archive:
     """With a self-check in the variants of these names."""
-    (record, data), main = self_check.encode(probe.feeds, probe.expected), archive.manifest.programs[MAIN]
+    (record, data), main = self_check_entry(probe.feeds, probe.expected), archive.manifest.programs[MAIN]
     variants = tuple(
         replace(x, self_check=record, files={**x.files, self_check.ENTRY: self_check.ENTRY}) if x.name in names else x
         for x in main.variants

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ilc.data.feeds import Array
-from ilc.runtime.errors import InputError, needed
+from ilc.extras import needed
+from ilc.runtime.errors import InputError
 
 PHOTOS = (".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 SOUNDS = (".aif", ".aiff", ".flac", ".m4a", ".mp3", ".oga", ".ogg", ".opus", ".wav")

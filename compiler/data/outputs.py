@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ilc.data.feeds import Array
-from ilc.runtime.errors import OptionError, needed, some
+from ilc.extras import needed
+from ilc.runtime.errors import OptionError, some
 from ilc.runtime.files import replacing
 
 SOUND_FORMATS = {".wav": "WAV", ".flac": "FLAC"}

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ilc.extras import needed
 from ilc.folders.locate import CONFIG, HUB, MODULES, SENTENCE_FILES, Beside, Folder, choose, settings_of
-from ilc.runtime.errors import ModelError, OptionError, needed
+from ilc.runtime.errors import ModelError, OptionError
 
 _NAME = r"\w[\w.-]*/\w[\w.-]*"
 _ADDRESS = re.compile(rf"{HUB}({_NAME})(?:@([^/]+))?(?:/(.*))?")

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ilc.measure.meters import meter_of
 from ilc.measure.subjects import ONNX_FILE, Subject, open_onnx
 from ilc.measure.timing import Times, alternate, ratio, wait_for_idle_threads
 from ilc.pipeline.options import Progress
@@ -156,4 +157,4 @@ def one_step(subject: Subject, model: Model, past: int | None) -> Subject:
     def inner(feeds: Feeds) -> tuple[Signature, Feeds]:
         return step.signature, prepared(len(feeds[STEP_INPUTS[0]]))[1]
 
-    return replace(subject, signature=signature, run=run, meter=runner.meter, inner=inner)
+    return replace(subject, signature=signature, run=run, meter=meter_of(step, runner), inner=inner)

@@ -19,6 +19,7 @@ from ilc.measure import profilers
 from ilc.measure.bench import chosen_inputs, latency_figures, try_out
 from ilc.measure.ceilings import measure_ceilings
 from ilc.measure.kernels import Kernel, against_ceilings, from_manifest, raised_to_fit
+from ilc.measure.meters import Reading
 from ilc.measure.reports import page, summaries, trace
 from ilc.measure.subjects import Subject, open_subject
 from ilc.measure.timing import Times, time_calls
@@ -26,7 +27,6 @@ from ilc.measure.verdict import Verdict, draw_verdict
 from ilc.pipeline.options import PathLike
 from ilc.runtime.errors import InputError, OptionError, UnsupportedError
 from ilc.runtime.model import Model, processor_for
-from ilc.runtime.runners.meters import Reading
 from ilc.runtime.signature import Feeds, check_feeds, dimension_values
 from ilc.writing import write_text
 

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ilc.measure.meters import Meter, meter_of, of_stopwatch
 from ilc.pipeline.options import PathLike
 from ilc.runtime.errors import ModelError, OptionError
 from ilc.runtime.manifest import Json
 from ilc.runtime.model import Model, checked_threads, load, parts_of
 from ilc.runtime.runners import Call
-from ilc.runtime.runners.meters import Meter, Stopwatch
 from ilc.runtime.signature import Dimension, Feeds, Signature, TensorSpec, read_signature
 
 ONNX_FILE = "ONNX Runtime"
@@ -57,7 +58,7 @@ def _of_model(model: Model) -> Subject:
         read_signature(model.manifest),
         model.manifest,
         model.run,
-        runner.meter,
+        meter_of(archive, runner),
         model.close,
         lambda prefix: _of_model(Model(archive, replace(options, profile=prefix))),
         model,
@@ -77,7 +78,7 @@ def open_onnx(path: Path, threads: int, prefix: str | None = None) -> Subject:
     inputs, outputs = (tuple(map(_spec, side)) for side in (session.get_inputs(), session.get_outputs()))
     labels = (size for spec in inputs for size in spec.shape or () if isinstance(size, str))
     signature = Signature(inputs, outputs, dict.fromkeys(labels, Dimension(0, None, 2**31 - 1)))
-    stopwatch, names = Stopwatch(), [spec.name for spec in outputs]
+    stopwatch, names = ort.Stopwatch(), [spec.name for spec in outputs]
     timed = stopwatch.around(session.run)
 
     def run(feeds: Any) -> dict[str, Any]:
@@ -93,7 +94,7 @@ def open_onnx(path: Path, threads: int, prefix: str | None = None) -> Subject:
         signature,
         {"runtime": "onnxruntime"},
         run,
-        stopwatch.meter,
+        partial(of_stopwatch, stopwatch.timing),
         close=session.end_profiling,
         with_profiler=lambda prefix: open_onnx(path, threads, prefix),
     )

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from ..artifact import Archive
 from ..errors import ArtifactError, InputError, OptionError, check_number
 from ..manifest import Json
+from ..processors.text import encoding_of
 from ..runners import LoadOptions, Runner, for_any_shapes, install_advice, native
 from ..self_check import start_checked
 from ..signature import Feeds, Signature
@@ -184,7 +185,7 @@ class Decoder:
         if len(prompt) > _MOST_CHARACTERS * max(self.context, self.source.get("most_tokens", 0)):
             raise self._too_long(f"a prompt of {len(prompt)} characters does not fit")
         try:
-            return tokenizer.encode(prompt, add_special_tokens=adds_special).ids
+            return encoding_of(tokenizer, prompt, adds_special=adds_special).ids
         except Exception as error:  # the library has no class of its own
             raise InputError(f"the tokenizer cannot read the prompt ({error}); is it valid Unicode?") from error
 
@@ -232,4 +233,4 @@ def start(archive: Archive, options: LoadOptions) -> Runner:
         for each in runners:
             each.close()
 
-    return Runner(lambda shapes: decoder.score, close=close, meter=step.meter, decoder=decoder)
+    return Runner(lambda shapes: decoder.score, close=close, timing=step.timing, decoder=decoder)

@@ -15,7 +15,6 @@ from ..signature import Feeds
 from . import cuda, libcuda
 from .library import Log, listening
 from .tensors import GpuTensor, Input, Loan, adopt
-from .timers import Timers
 
 _ALIGNMENT = 256
 
@@ -96,7 +95,7 @@ class Context:
         self._returned.clear()
         del self._stream
 
-    def run(self, feeds: Feeds, timers: Timers | None) -> list[Any]:
+    def run(self, feeds: Feeds, timers: Any) -> list[Any]:
         inputs: dict[str, Any] = {name: self._adopt(name, feeds[name]) for name in self._bindings.inputs}
         lends = not all(isinstance(x, np.ndarray) for x in inputs.values())
         sizes = [(x.shape, name in self._bindings.on_host and x.tobytes()) for name, x in inputs.items()]

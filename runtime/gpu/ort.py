@@ -11,8 +11,7 @@ import onnxruntime
 from ..artifact import Archive
 from ..errors import ArtifactError, DeviceError, Error, MachineError, OptionError
 from ..runners import LoadOptions, Runner
-from ..runners.meters import Stopwatch
-from ..runners.ort import GRAPH, WEIGHTS, refusal_of_graph, refusal_of_inputs, session_options, with_profiler
+from ..runners.ort import GRAPH, WEIGHTS, Stopwatch, refusal_of_graph, refusal_of_inputs, session_options, with_profiler
 from . import libcuda
 from .library import release
 from .ort_calls import Calls
@@ -160,6 +159,6 @@ def start(archive: Archive, options: LoadOptions) -> Runner:
         lambda shapes: lambda feeds: checked(lambda: on_device(run, calls.adopt_all(feeds))),
         calls.adopt,
         lambda: options.profile and session.end_profiling(),
-        stopwatch.meter,
+        stopwatch.timing,
         resident=lambda feeds, fetched: checked(lambda: on_device(calls.resident, feeds, fetched)),
     )

@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,14 +16,12 @@ from ..errors import ArtifactError, DeviceError, MachineError
 from ..files import cache_folder
 from ..runners import CLOSED, Call, LoadOptions, Runner, Shapes
 from ..runners.defaults import with_defaults
-from ..runners.meters import Read
 from ..signature import Feeds, dimension_values, signature_json
 from . import cuda
 from .context import Bindings, Context
 from .library import RTX, engine_package, engine_shortfall, find_library, listening, with_plugins
 from .runtime_cache import RuntimeCache
 from .tensors import adopt
-from .timers import Timers, new_profiler
 
 ENGINE = "model.engine"
 
@@ -48,7 +47,7 @@ def start(archive: Archive, options: LoadOptions) -> Runner:
     def bind(shapes: Shapes) -> Call:
         return partial(pool.run, narrowest_profile(profiles, dimension_values(signature, shapes)))
 
-    return Runner(with_defaults(archive, bind), partial(adopt, device=device), pool.close, pool.meter)
+    return Runner(with_defaults(archive, bind), partial(adopt, device=device), pool.close, pool.timing)
 
 
 def narrowest_profile(profiles: Sequence[Mapping[str, Mapping[str, int]]], sizes: Mapping[str, int]) -> int:
@@ -83,7 +82,7 @@ class _Engine:
             {echo(name) if name in inputs else name: np.dtype(dtype) for name, dtype in outputs.items()},
             frozenset(name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST),
         )
-        self.profiler = new_profiler(trt) if options.profile else None
+        self.profiler = _new_profiler(trt) if options.profile else None
         self._replays = options.cuda_graphs is not False and not options.profile
         self._configs: list[Any] = []  # each must outlive its context
         self._cache: RuntimeCache | None = None
@@ -145,7 +144,7 @@ class _Pool:
             engine.save_kernels()  # TensorRT-RTX compiles them as it makes a context
         self._idle, self._room = [[context] for context in self._all], [most - 1] * profiles
         self._running, self._is_closed = 0, False
-        self._timers: Timers | None = None
+        self._timers: Any = None
         weakref.finalize(self, _save_if_idle, engine, self._all, self._idle)  # at exit too
 
     def run(self, profile: int, feeds: Feeds) -> dict[str, Any]:
@@ -198,12 +197,12 @@ class _Pool:
         self._release()
 
     @contextmanager
-    def meter(self) -> Iterator[Read]:
+    def timing(self, make_timers: Any) -> Iterator[Any]:
         """For calls from one thread."""
         with cuda.using(self._engine.device):
-            self._timers = Timers(self._engine.profiler.layers if self._engine.profiler else {})
+            self._timers = make_timers(self._engine.profiler.layers if self._engine.profiler else {})
         try:
-            yield self._timers.read
+            yield self._timers
         finally:
             self._timers = None
 
@@ -211,3 +210,15 @@ class _Pool:
 def _save_if_idle(engine: _Engine, contexts: list[Context], idle: list[list[Context]]) -> None:
     if sum(map(len, idle)) == len(contexts):
         engine.save_kernels()
+
+
+def _new_profiler(trt: Any) -> Any:
+    class Profiler(trt.IProfiler):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProfiler.__init__(self)
+            self.layers: dict[int | str, float] = defaultdict(float)
+
+        def report_layer_time(self, name: str, milliseconds: float) -> None:
+            self.layers[name] += milliseconds / 1e3
+
+    return Profiler()

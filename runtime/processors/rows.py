@@ -55,6 +55,14 @@ class Batching:
 
         return {name: joined(name, x.ndim) for name, x in rows[0].items()}
 
+    def unpadded(self, rows: Sequence[Row]) -> Feeds:
+        """Empty, unless they make one call as they are."""
+        if len({*map(_length, rows)}) > 1 or (len(rows) > 1 and len(rows) * _length(rows[0]) > self.most_elements):
+            return {}
+        feeds = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        sizes = ((limits_of(self.signature, name, n), x.shape[n]) for name, x in feeds.items() for n in (0, 1))
+        return feeds if all(limits.min <= size <= limits.max for limits, size in sizes) else {}
+
     def run(self, call: Call, rows: Sequence[Row]) -> dict[str, Any]:
         """As if each row ran alone. An output with an axis of tokens has zeros past the end of a shorter row."""
         lengths = {spec.shape[1] for spec in self.signature.inputs if spec.name in rows[0] and spec.shape}

@@ -22,6 +22,14 @@ INPUTS: dict[str, Callable[[Encoding], Any]] = {
 _KEYS = (TEXT, TEXT_PAIR, PROMPT)
 # Fewer texts than this are not worth waking the library's threads for.
 _WORTH_THREADS = 16
+_LONG_TEXT = 4096  # characters, which take a few milliseconds
+
+
+def encoding_of(tokenizer: Tokenizer, text: str, pair: str | None = None, adds_special: bool = True) -> Encoding:
+    """Only the library's batches let go of the GIL."""
+    if len(text) + len(pair or "") < _LONG_TEXT:
+        return tokenizer.encode(text, pair, add_special_tokens=adds_special)
+    return tokenizer.encode_batch([text if pair is None else (text, pair)], add_special_tokens=adds_special)[0]
 
 
 def encoder(record: Json, stored: str, threads: int) -> Callable[[Feeds], list[Encoding]]:
@@ -45,7 +53,7 @@ def encoder(record: Json, stored: str, threads: int) -> Callable[[Feeds], list[E
         if threads > 1 and len(columns[0]) >= _WORTH_THREADS:
             found = tokenizer.encode_batch_fast(list(zip(*columns, strict=True)) if columns[1:] else columns[0])
         else:
-            found = list(map(tokenizer.encode, *columns))
+            found = [encoding_of(tokenizer, *texts) for texts in zip(*columns, strict=True)]
         if not all(found):
             raise InputError(f"text {list(map(len, found)).index(0)} has no tokens; leave it out")
         return found

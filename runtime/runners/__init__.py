@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,6 @@ from ..artifact import Archive
 from ..errors import ArtifactError
 from ..signature import Feeds
 from ..strings import TextInputs, as_compiled, encoder
-from .meters import Meter
 
 if TYPE_CHECKING:
     from ..generation.decoder import Decoder
@@ -23,6 +23,8 @@ Call = Callable[[Feeds], dict[str, Any]]
 # The same, but only the outputs that are named come back as arrays. The others stay on the device, and can be fed.
 Resident = Callable[[Feeds, Collection[str]], dict[str, Any]]
 Shapes = Mapping[str, tuple[int, ...]]
+# Switches on the timers of its kind of runtime, which only the profiler can read.
+Timing = Callable[..., AbstractContextManager[Any]]
 
 CLOSED = "this model has been closed; load it again"
 
@@ -57,7 +59,7 @@ class Runner:
     bind: Callable[[Shapes], Call]  # prepares a call for one set of input shapes
     adopt: Callable[[Any], Any] = np.asarray  # gives a feed a numpy `dtype` and a `shape`
     close: Callable[[], object] = lambda: None  # for what is too scarce to wait for a stray reference
-    meter: Meter | None = None
+    timing: Timing | None = None
     decoder: "Decoder | None" = None
     resident: Resident | None = None
 

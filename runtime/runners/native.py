@@ -20,7 +20,6 @@ from ..signature import Feeds, dimension_values
 from . import Call, LoadOptions, Runner, Shapes
 from .defaults import with_defaults
 from .libraries import load_library
-from .meters import Read, read_timers, timer_count
 
 LIBRARIES = {"linux": "libmodel.so", "darwin": "libmodel.dylib", "win32": "model.dll"}
 WEIGHTS = "weights.bin"
@@ -111,15 +110,15 @@ def start(archive: Archive, options: LoadOptions, writes_inputs: bool = False) -
         )
 
     @contextmanager
-    def meter() -> Iterator[Read]:
-        timers = np.zeros((timer_count(archive), 2), np.int64)
+    def timing(shape: tuple[int, int]) -> Iterator[Any]:
+        timers = np.zeros(shape, np.int64)
         library.code.ilc_time_steps(library.handle, ctypes.c_void_p(timers.ctypes.data))
         try:
-            yield partial(read_timers, archive, timers)
+            yield timers.view
         finally:
             library.code.ilc_time_steps(library.handle, None)
 
-    return Runner(with_defaults(archive, bind), meter=meter)
+    return Runner(with_defaults(archive, bind), timing=timing)
 
 
 def _direct_call(library: _Library, dims: object, inputs: Layout, outputs: Layout) -> Call:

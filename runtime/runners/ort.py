@@ -1,6 +1,10 @@
 """Runs the artifacts that hold an ONNX graph, on ONNX Runtime."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,12 +13,38 @@ import onnxruntime
 from ..artifact import Archive, Bytes
 from ..errors import ArtifactError, InputError
 from ..signature import Feeds
-from . import LoadOptions, Runner
-from .meters import Stopwatch
+from . import Call, LoadOptions, Runner, Shapes
 
 CPU = "CPUExecutionProvider"
 GRAPH = "model.onnx"
 WEIGHTS = "model.onnx.data"
+
+_LARGE_INPUT = 1 << 14  # elements. The arena of such a call stays only while calls keep needing it
+
+
+class Stopwatch:
+    """ONNX Runtime can only be timed from outside."""
+
+    seconds: float | None = None
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            if self.seconds is None:
+                return function(*arguments)
+            start = perf_counter()
+            result = function(*arguments)
+            self.seconds += perf_counter() - start
+            return result
+
+        return timed
+
+    @contextmanager
+    def timing(self) -> Iterator[Any]:
+        self.seconds = 0
+        try:
+            yield self
+        finally:
+            self.seconds = None
 
 
 def session_options(optimize: bool, threads: int, weights: Bytes | None = None, folder: str | None = None) -> Any:
@@ -59,11 +89,18 @@ def fetching(results: Mapping[str, Any], fetched: Collection[str]) -> dict[str, 
 
 def cpu_runner(session: Any) -> Runner:
     names, stopwatch = [output.name for output in session.get_outputs()], Stopwatch()
-    run = stopwatch.around(session.run)
+    run, shrinking, last_size = stopwatch.around(session.run), onnxruntime.RunOptions(), 0
+    shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
-    def call(feeds: Feeds) -> dict[str, Any]:
+    def bind(shapes: Shapes) -> Call:
+        return partial(call, sum(map(math.prod, shapes.values())))
+
+    def call(size: int, feeds: Feeds) -> dict[str, Any]:
+        nonlocal last_size
+        (least, most), last_size = sorted((size, last_size)), size
+        options = shrinking if most > max(_LARGE_INPUT, 2 * least) else None
         try:
-            results = run(names, {name: x[...] if hasattr(x, "shape") else x for name, x in feeds.items()})
+            results = run(names, {name: x[...] if hasattr(x, "shape") else x for name, x in feeds.items()}, options)
         except Exception as error:
             raise refusal_of_inputs(error) from error
         return dict(zip(names, results, strict=True))
@@ -75,7 +112,7 @@ def cpu_runner(session: Any) -> Runner:
             raise refusal_of_inputs(error) from error
         return fetching(dict(zip(names, binding.get_outputs(), strict=True)), fetched)
 
-    return Runner(lambda shapes: call, close=session.end_profiling, meter=stopwatch.meter, resident=resident)
+    return Runner(bind, close=session.end_profiling, timing=stopwatch.timing, resident=resident)
 
 
 def refusal_of_graph(archive: Archive, error: Exception) -> ArtifactError:

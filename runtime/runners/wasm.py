@@ -19,7 +19,6 @@ from ..errors import ArtifactError, InputError
 from ..signature import Feeds, dimension_values
 from . import Call, LoadOptions, Runner, Shapes
 from .defaults import with_defaults
-from .meters import Read, read_timers, timer_count
 
 MODULE = "model.wasm"
 WEIGHTS = "weights.bin"
@@ -123,12 +122,12 @@ def start(archive: Archive, options: LoadOptions) -> Runner:
         return int(exports["__indirect_function_table"].grow(store, 1, function))
 
     @contextmanager
-    def meter() -> Iterator[Read]:
-        shape, address = (timer_count(archive), 2), exports["time_steps"](store, clock())
+    def timing(shape: tuple[int, int]) -> Iterator[Any]:
+        address = exports["time_steps"](store, clock())
         view(address, shape, np.int64)[:] = 0
         try:
-            yield lambda: read_timers(archive, view(address, shape, np.int64))
+            yield lambda: view(address, shape, np.int64)
         finally:
             exports["time_steps"](store, 0)
 
-    return Runner(with_defaults(archive, bind), meter=meter)
+    return Runner(with_defaults(archive, bind), timing=timing)

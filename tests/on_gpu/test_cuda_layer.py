@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import ilc
+from ilc.measure.meters import meter_of
 from ilc.runtime import self_check
 from ilc.runtime.gpu import cuda
 from ilc.runtime.model import parts_of
+from ilc.writing import self_check_entry
 from tests.building import write_in_format_1
 from tests.on_gpu import players
 
@@ -24,7 +26,7 @@ def rows(count, seed=0):
 
 
 def write_artifact(expected=lambda x: 2 * x + 1):
-    record, data = self_check.encode({"x": rows(1)}, {"y": self_check.Expected((1, WIDTH), expected(rows(1)), 1e-3)})
+    record, data = self_check_entry({"x": rows(1)}, {"y": self_check.Expected((1, WIDTH), expected(rows(1)), 1e-3)})
     entries = {"model.engine": np.ones(8, np.uint8), self_check.ENTRY: data}
     x, y = ({"name": name, "dtype": "float32", "shape": ["n", WIDTH], "optional": False} for name in "xy")
     manifest = {
@@ -101,7 +103,7 @@ def test_many_new_threads(trt):
 
 
 def test_events_time_the_engine(trt):
-    with ilc.load("model.ilc") as model, parts_of(model)[2].meter() as read:
+    with ilc.load("model.ilc") as model, meter_of(*parts_of(model)[::2])() as read:
         model.run({"x": rows(1000)})
         reading = read()
     assert 0 < sum(reading.kernels.values()) < reading.inside

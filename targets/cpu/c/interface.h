@@ -11,6 +11,8 @@
 
 /* Calls leave their arenas for the next ones. More calls at once than this allocate their own each time. */
 #define SPARE_ARENAS 64
+/* A larger arena stays only while calls keep needing it. Freeing one this large gives it back to the system. */
+#define LARGE_ARENA (32 << 20)
 #define HUGE_PAGE (2 << 20)
 
 typedef struct {
@@ -25,6 +27,7 @@ struct ilc_model {
   _Atomic i64 draws;
   timer *timers;
   python python;
+  _Atomic i64 last_need; /* the bytes of arena that the last call used */
   arena *_Atomic spare[SPARE_ARENAS];
 };
 
@@ -80,6 +83,17 @@ static void leave_arena(ilc_model *model, arena *used) {
   free_aligned(used);
 }
 
+static int is_oversized(const arena *held, i64 need) { return held && held->bytes > max(LARGE_ARENA, 2 * need); }
+
+static void return_arena(ilc_model *model, arena *used, i64 need) {
+  const i64 before = __c11_atomic_exchange(&model->last_need, need, __ATOMIC_RELAXED), lasting = min(before, need);
+  for (int i = 0; i < SPARE_ARENAS && before > max(LARGE_ARENA / 2, need); i++) {
+    arena *spare = __c11_atomic_exchange(&model->spare[i], 0, __ATOMIC_ACQUIRE);
+    is_oversized(spare, lasting) ? free_aligned(spare) : leave_arena(model, spare);
+  }
+  is_oversized(used, lasting) ? free_aligned(used) : leave_arena(model, used);
+}
+
 static __attribute__((noinline)) void close_model(ilc_model *model) {
   stop_pool(model->pool);
   for (int i = 0; i < SPARE_ARENAS; i++) free_aligned(model->spare[i]);
@@ -122,7 +136,7 @@ static int run_call(ilc_model *model, const int64_t *dims, const void *const *in
   if (!arena) return refuse("out of memory", ": inputs of these sizes need %lld bytes", plan.bytes, 0, error);
   run_steps(job, &state, &plan, arena->memory, model->weights, model->derived, inputs, outputs);
   for (int i = 0; i <= ALLOCATION_COUNT; i++) free(state.allocations[i].data);
-  leave_arena(model, arena);
+  return_arena(model, arena, plan.bytes);
   lap(&state, OUTSIDE_STEPS);
   return report(job.failure, error);
 }
