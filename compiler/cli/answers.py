@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ilc.display import Row
+from ilc.processors.ctc import transcript
 from ilc.runtime.manifest import Json
 
 _LONGEST_SPAN = 30  # tokens in an extracted answer
@@ -30,8 +31,7 @@ def _rows(outputs: Mapping[str, Any], processor: Json, tokens: Any, texts: Mappi
     if names is not None and "scores" in outputs and names.ndim == 3 and is_text:
         return _tags(names[0, :, 0], tokens, texts, processor["text"])
     if "ctc" in processor and "logits" in outputs:
-        kept = (processor["ctc"].get(str(n), "") for n, _ in groupby(outputs["logits"][0].argmax(-1).tolist()))
-        return [("text", " ".join("".join(kept).split()))]
+        return [("text", transcript(outputs["logits"][0], processor["ctc"]))]
     if {"start_logits", "end_logits"} <= outputs.keys() and is_text and 1 in tokens.sequence_ids:
         return _span(outputs["start_logits"][0], outputs["end_logits"][0], tokens, texts["text_pair"])
     return [(name, _values(y)) for name, y in outputs.items()]

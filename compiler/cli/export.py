@@ -1,5 +1,6 @@
 """`ilc export`."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from ilc.runtime.files import replacing
 from ilc.runtime.manifest import MAIN, flattened, nearest
 from ilc.writing import manifest_bytes
 
+_Export = tuple[dict[str, artifact.Bytes], list[tuple[str, str]]]  # the files, and further rows of the summary
+
 
 @click.command()
 @artifact_argument
@@ -29,20 +32,41 @@ from ilc.writing import manifest_bytes
     "--cpu", metavar="ISA", help="Its instruction set.  [default: the best that runs here, or else the least]"
 )
 @click.option("--prefix", metavar="NAME", help="For the names of its files and of all in its C header.")
+@click.option("--triton", is_flag=True, help="Write a model repository for Triton Inference Server.")
+@click.option("--name", help="Of the model in that.  [default: the file's, up to its first dot]")
+@click.option("--max-batch", type=click.IntRange(1), help="Let Triton join requests, up to this many rows.")
 @tidy_termination()
-def export(path: Path, folder: Path, platform: str | None, cpu: str | None, prefix: str | None) -> None:
+def export(path: Path, folder: Path, triton: bool, name: str | None, max_batch: int | None, **how: str | None) -> None:
     """Unpack an artifact, for use without Python."""
-    archive = _chosen(artifact.read(path), platform, cpu)
+    if triton and any(how.values()):
+        raise OptionError("--platform, --cpu and --prefix do not go with --triton")
+    if not triton and (name or max_batch):
+        raise OptionError("--name and --max-batch go with --triton")
+    archive = artifact.read(path)
+    files, notes = _for_triton(archive, name, max_batch) if triton else _unpacked(archive, **how)
+    for file_name, data in files.items():
+        with replacing(folder / file_name) as file:
+            file.write(data.data)
+    show(display.table([*((folder / file_name, decimal(len(data))) for file_name, data in files.items()), *notes]))
+
+
+def _for_triton(archive: artifact.Archive, name: str | None, max_batch: int | None) -> _Export:
+    from ilc.serving.triton import repository
+
+    if not re.fullmatch(r"\w[\w. -]*", name := archive.path.name.partition(".")[0] if name is None else name):
+        raise OptionError(f"{name!r} cannot name a model's folder; give another with --name")
+    files, notes = repository(archive, name, max_batch)
+    return files, [("note", each) for each in notes]
+
+
+def _unpacked(whole: artifact.Archive, platform: str | None, cpu: str | None, prefix: str | None) -> _Export:
+    archive = _chosen(whole, platform, cpu)
     files, platform = _files(archive, prefix), platform or (archive.variant.name or "").partition(" ")[0]
     for name in _apart(archive):
         own = _alone(archive, name)
         own = _chosen(own, platform, cpu) if own.variant.name else own
         files |= {f"{name}/{file}": data for file, data in _files(own, name if own.variant.name else None).items()}
-    for name, data in files.items():
-        with replacing(folder / name) as file:
-            file.write(data.data)
-    rows = [(folder / name, decimal(len(data))) for name, data in files.items()]
-    show(display.table(rows + [("variant", archive.variant.name)] * bool(archive.variant.name)))
+    return files, [("variant", archive.variant.name)] if archive.variant.name else []
 
 
 def _apart(archive: artifact.Archive) -> list[str]:

@@ -24,6 +24,7 @@ from ilc.writing import write_text
 
 if TYPE_CHECKING:
     from ilc.measure.bench import Plan
+    from ilc.measure.decoding import Load
 
 _FOR_DECODERS = ("concurrency", "prompt_tokens", "max_tokens", "kv_memory")
 
@@ -74,7 +75,19 @@ _shared_options = with_options(
     "--threads", multiple=True, metavar="1,2", callback=numbers(_positive, "1,2"), help="[default: one for each core]"
 )
 @click.option("--budget", "budgets", multiple=True, metavar="p99=20ms", help="Exit with 1 if this is missed.")
-@click.option("--seconds", type=_SECONDS, default=1, help="Of calls, for each contender and setting.  [default: 1]")
+@click.option(
+    "--seconds", type=_SECONDS, help="Of calls, for each contender and setting.  [default: 1; 10 for a scenario]"
+)
+@click.option(
+    "--scenario",
+    type=click.Choice(["single-stream", "server", "offline"]),
+    help="Let MLCommons' LoadGen send the requests.",
+)
+@click.option(
+    "--qps",
+    type=click.FloatRange(1e-3, 1e6),
+    help="Arrivals a second in the server scenario.  [default: half of a lone caller's]",
+)
 @click.option("--rounds", type=click.IntRange(1), default=7, help="Turns that each takes.  [default: 7]")
 @click.option("--cold/--no-cold", default=True, help="Time starts in fresh processes too.  [default: on]")
 @click.option(
@@ -89,23 +102,25 @@ def bench(budgets: tuple[str, ...], html: Path | None, trace: Path | None, as_js
     from ilc.measure.bench import Plan, bench
     from ilc.measure.budgets import judge, parse_budget
     from ilc.measure.reports import page, summaries
-    from ilc.measure.subjects import is_onnx_file
+    from ilc.measure.scenarios import bench_scenario
 
     limits = [parse_budget(text) for each in budgets for text in each.split(",")]
     settings |= {name: settings[name] or () for name in ("batches", "threads")}
     for_decoders = {name: x for name in _FOR_DECODERS if (x := settings.pop(name)) is not None}
+    scenario, qps = settings.pop("scenario"), settings.pop("qps")
+    if qps and scenario != "server":
+        raise OptionError("--qps goes with --scenario server")
+    if scenario and (html or trace or "concurrency" in for_decoders):
+        raise OptionError("--html, --trace and --concurrency do not go with --scenario")
+    settings["seconds"] = settings["seconds"] or (10 if scenario else 1)
     plan = Plan(**settings, least_calls=max((each.least_calls for each in limits), default=1))
     _check_outputs([html, trace], [*plan.artifacts, plan.baseline, plan.inputs])
     with spinner() as progress:
-        if (
-            not is_onnx_file(plan.artifacts[0])
-            and artifact.read_manifest(plan.artifacts[0]).get("runtime") == "decoder"
-        ):
-            found = _bench_decoders(plan, for_decoders, progress)
-        elif for_decoders:
-            raise OptionError(f"--{min(for_decoders).replace('_', '-')} is for artifacts that generate text")
+        how = _decoders_load(plan, for_decoders)
+        if scenario:
+            found = bench_scenario(plan, scenario, qps, how, progress)
         else:
-            found = bench(plan, progress)
+            found = _bench_decoders(plan, how, progress) if how else bench(plan, progress)
         found["budgets"] = judge(found, limits, has_baseline=bool(plan.baseline))
         if html or trace:
             progress("profiling")
@@ -127,12 +142,23 @@ def bench(budgets: tuple[str, ...], html: Path | None, trace: Path | None, as_js
         raise Error("\n  ".join(["over budget:", *missed]))
 
 
-def _bench_decoders(plan: "Plan", settings: dict[str, Any], progress: Callable[[str], None]) -> dict[str, Any]:
-    from ilc.measure.decoding import Load, bench_generation
+def _decoders_load(plan: "Plan", settings: dict[str, Any]) -> "Load | None":
+    from ilc.measure.subjects import is_onnx_file
+
+    if is_onnx_file(plan.artifacts[0]) or artifact.read_manifest(plan.artifacts[0]).get("runtime") != "decoder":
+        if settings:
+            raise OptionError(f"--{min(settings).replace('_', '-')} is for artifacts that generate text")
+        return None
+    from ilc.measure.decoding import Load
 
     if plan.inputs or plan.dims or plan.batches or plan.device is not None:
         raise OptionError("a decoder's load is set by --concurrency, --prompt-tokens and --max-tokens")
-    how = Load(**settings)
+    return Load(**settings)
+
+
+def _bench_decoders(plan: "Plan", how: "Load", progress: Callable[[str], None]) -> dict[str, Any]:
+    from ilc.measure.decoding import bench_generation
+
     rows = bench_generation(plan.artifacts, plan.baseline, plan.threads, plan.rounds, how, progress)
     inputs = f"prompts of {how.prompt_tokens} random tokens, each continued greedily by {how.max_tokens}"
     return {"inputs": inputs, "warm": [], "cold": [], "generation": rows}

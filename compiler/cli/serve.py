@@ -1,52 +1,102 @@
 """`ilc serve`."""
 
 import logging
+import os
 import re
+import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ilc import display
-from ilc.cli.terminal import artifact_argument, kv_memory_option, show, spinner
+from ilc.cli.terminal import PATH, kv_memory_option, show, spinner
+from ilc.extras import needed
 from ilc.runtime.errors import OptionError
 from ilc.runtime.units import byte_count
-from ilc.serving.cluster import import_ray
+from ilc.serving.settings import KEY_VARIABLE, Limits, Service, digest_of
+
+if TYPE_CHECKING:
+    from ilc.serving.lifetime import Running
+
+_PORT, _COUNT, _USUAL = click.IntRange(1, 65535), click.IntRange(1), Limits()
 
 
-@click.command()
-@artifact_argument
-@click.option("--name", help="Of the model, in its routes.  [default: the file's, up to its first dot]")
-@click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 opens it to other machines.")
-@click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
-@click.option("--address", help="Of a Ray cluster to join, or auto.  [default: start a local Ray]")
-@click.option("--replicas", type=click.IntRange(1), default=1, show_default=True)
+@click.command(context_settings={"show_default": True})
+@click.argument("paths", metavar="ARTIFACT...", type=PATH, nargs=-1, required=True)
+@click.option(
+    "--name", "names", multiple=True, help="Of each model, in its routes.  [default: the file's, up to its first dot]"
+)
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 opens it to other machines.")
+@click.option("--port", type=_PORT, default=8000)
+@click.option("--grpc-port", type=_PORT, help="Serve gRPC too. Triton's clients expect 8001.")
+@click.option("--address", help="Of a Ray cluster to serve on, or auto.  [default: serve in this process]")
+@click.option("--replicas", type=_COUNT, default=1, help="Of each model. Each runs one batch at a time.")
 @click.option("--threads", type=int, help="Of each replica.  [default: a share of the cores; 1 on a cluster]")
-@click.option("--max-batch", type=click.IntRange(1), default=32, show_default=True, help="Rows in a joined call.")
+@click.option("--max-batch", type=_COUNT, default=32, help="Rows in a joined call.")
 @click.option(
     "--max-wait-ms",
     type=click.FloatRange(0, 6e4),
-    default=2,
-    show_default=True,
-    help="How long a request waits for others to join its batch.",
+    help="Hold each batch open for this long.  [default: a request to an idle model runs at once]",
 )
-@click.option("--max-request-size", metavar="SIZE", default="64MB", show_default=True)
+@click.option("--max-queue", type=_COUNT, default=_USUAL.requests, help="Requests in flight. Further ones get 503.")
+@click.option("--max-request-size", metavar="SIZE", default=f"{_USUAL.request_bytes >> 20}MB")
+@click.option("--max-request-rows", type=_COUNT, default=_USUAL.rows)
+@click.option("--max-request-tokens", type=_COUNT, default=_USUAL.tokens, help="Those to generate included.")
+@click.option("--max-response-size", metavar="SIZE", default=f"{_USUAL.response_bytes >> 20}MB")
 @kv_memory_option
-def serve(path: Path, name: str | None, max_request_size: str, max_batch: int, max_wait_ms: float, **how: Any) -> None:
-    """Serve an artifact over the Open Inference Protocol (KServe v2), until interrupted."""
-    name = path.name.partition(".")[0] if name is None else name
-    if not re.fullmatch(r"[^/#\x00-\x1f]+", name):
-        raise OptionError(f"{name!r} cannot name a model in a route; give another with --name")
-    limit = byte_count(max_request_size, "--max-request-size")
+def serve(paths: tuple[Path, ...], names: tuple[str, ...], **how: Any) -> None:
+    """Serve artifacts over OpenAI's routes and the Open Inference Protocol (KServe v2), until interrupted.
+
+    If ILC_API_KEY is set, requests need it as a bearer token.
+    """
+    sizes = [byte_count(how.pop(f"max_{side}_size"), f"--max-{side}-size") for side in ("request", "response")]
+    limits = Limits(*sizes, *map(how.pop, ("max_request_rows", "max_request_tokens", "max_queue")))
+    service, stop = Service(_by_name(paths, names), limits=limits, key_digest=_key_digest(), **how), threading.Event()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with spinner() as progress:
-            import_ray()
-            logging.disable(logging.INFO)  # Ray Serve sets its own level again and again
-            from ilc.serving import endpoint, server
+            running = stack.enter_context(_host(service).serving(service, progress, stop))
+            import_module("ilc.serving.lifetime").stop_on_signals(stop)
+        show(display.table(_summary(service, running)))
+        running.wait()
 
-            limits = endpoint.Limits(limit, max_batch, max_wait_ms)
-            service = server.Service(path, name, limits=limits, **how)
-            described, wait = stack.enter_context(server.serving(service, progress))
-        show(display.table(described.items()))
-        wait()
+
+def _host(service: Service) -> Any:
+    if service.grpc_port:
+        needed("grpc", "serve", "--grpc-port")
+    if not service.address:
+        return needed("ilc.serving.local", "serve", "ilc serve")
+    import_module("ilc.serving.cluster").import_ray()
+    logging.disable(logging.INFO)  # Ray Serve sets its own level again and again
+    return needed("ilc.serving.replicas", "ray", "--address")
+
+
+def _by_name(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Path]:
+    names = (names[-1:] if len(paths) == 1 else names) or [path.name.partition(".")[0] for path in paths]
+    if len(names) != len(paths):
+        raise OptionError(f"there are {len(paths)} artifacts and {len(names)} names; give --name once for each")
+    for number, name in enumerate(names):
+        if not re.fullmatch(r"[^/#\x00-\x1f]+", name):
+            raise OptionError(f"{name!r} cannot name a model in a route; give another with --name")
+        if name in names[:number]:
+            raise OptionError(f"two models would be named {name!r}; give --name once for each")
+    return dict(zip(names, paths, strict=True))
+
+
+def _key_digest() -> bytes | None:
+    if (key := os.environ.get(KEY_VARIABLE)) is not None and not key.strip():
+        raise OptionError(f"{KEY_VARIABLE} is empty, which would let everyone in. Give it a key, or unset it.")
+    return None if key is None else digest_of(os.fsencode(key))
+
+
+def _summary(service: Service, running: "Running") -> list[tuple[str, str]]:
+    root, is_alone = f"http://{service.authority(service.port)}", len(service.paths) == 1
+    rows = [("serving", f"{root}/v2/models/{name}") for name in service.paths]
+    rows += [("note", running.note)] if running.note else [("OpenAI", f"{root}/v1"), ("metrics", f"{root}/metrics")]
+    rows += [("gRPC", service.authority(service.grpc_port))] if service.grpc_port else []
+    rows += [("replicas", f"{service.replicas}, each with threads={service.threads_each}")]
+    rows += [("batching", f"{name}: " * (not is_alone) + text) for name, text in running.batching.items()]
+    return [*rows, ("API key", "required" if service.key_digest else f"none; {KEY_VARIABLE} sets one")]

@@ -1,5 +1,6 @@
 """Decodes photos, recordings and text files as people have them."""
 
+import io
 import json
 import re
 import warnings
@@ -48,11 +49,14 @@ def read_photo(path: Path, channels: int) -> Array:
     return np.asarray(image.convert(_MODES[channels])).reshape(image.height, image.width, channels)
 
 
-def read_sound(path: Path, most_seconds: float) -> tuple[Array, int, float]:
-    """[samples, channels] of no more than `most_seconds`, their rate, and the seconds in the whole file."""
+def read_sound(path: Path, most_seconds: float, contents: bytes | None = None) -> tuple[Array, int, float]:
+    """[samples, channels] of no more than `most_seconds`, their rate, and the seconds in the whole file.
+
+    With `contents`, the path only names them.
+    """
     soundfile = needed("soundfile", "audio", path)
     try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw) as file:
+        with path.open("rb") if contents is None else io.BytesIO(contents) as raw, soundfile.SoundFile(raw) as file:
             # libsndfile reads what there is of a short file, and says so only in its log.
             claimed = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
             if claimed and int(claimed[2]) < int(claimed[1]) < _UNKNOWN_LENGTH:

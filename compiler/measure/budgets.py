@@ -54,7 +54,10 @@ def judge(report: dict[str, Any], budgets: Sequence[Budget], has_baseline: bool)
     for budget in budgets:
         table, key, _, unit = _FIGURES[budget.name]
         table = "generation" if key == "speed" and report["generation"] else table
-        rows = [row for row in report[table] if row[key] is not None and (row["speed"] or not has_baseline)]
+        if "scenarios" in report:
+            rows = [row for row in report["scenarios"] if row.get(key) is not None and not row["baseline"]]
+        else:
+            rows = [row for row in report[table] if row[key] is not None and (row["speed"] or not has_baseline)]
         if not rows:
             raise OptionError(f"the budget for {budget.name} has nothing to hold: that figure was not measured")
         for row in rows:

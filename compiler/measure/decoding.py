@@ -1,7 +1,7 @@
 """Decoders: `ilc bench` times their requests, and `ilc profile` one of their steps."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -39,19 +39,24 @@ class Load:
     kv_memory: str | None = None
 
 
+def tokens_after(decoder: Decoder, max_tokens: int, prompt: Any) -> Iterator[int]:
+    """Of a request that shares no pages, and goes on past any end token."""
+    asked, first, source = Asked(Sampling(0), max_tokens, ends=False), decoder.signature.inputs[0], dict[str, Any]()
+    if decoder.source.get("positions"):
+        source = {first.name: np.zeros(first.shape, first.dtype)}
+    elif decoder.source:
+        source = dict(decoder.text_source(prompt))
+    each, decoding = decoder.request(decoder.source["start"] if source else prompt.tolist(), asked, source)
+    decoder.scheduler.submit(each := replace(each, shares=False))
+    return decoder.scheduler.tokens_of(each, decoding.start)
+
+
 def arrivals(decoder: Decoder, max_tokens: int, prompts: Any) -> Times:
-    """Each request has a thread of its own, shares no pages, and goes on past any end token."""
-    start, asked, first = time.perf_counter(), Asked(Sampling(0), max_tokens, ends=False), decoder.signature.inputs[0]
+    """Each request has a thread of its own."""
+    start = time.perf_counter()
 
     def request(prompt: Any) -> list[float]:
-        source: Feeds = {}
-        if decoder.source.get("positions"):
-            source = {first.name: np.zeros(first.shape, first.dtype)}
-        elif decoder.source:
-            source = decoder.text_source(prompt)
-        each, decoding = decoder.request(decoder.source["start"] if source else prompt.tolist(), asked, source)
-        decoder.scheduler.submit(each := replace(each, shares=False))
-        return [time.perf_counter() - start for _ in decoder.scheduler.tokens_of(each, decoding.start)]
+        return [time.perf_counter() - start for _ in tokens_after(decoder, max_tokens, prompt)]
 
     with ThreadPoolExecutor(len(prompts)) as threads:
         return np.array(list(threads.map(request, prompts)))

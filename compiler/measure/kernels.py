@@ -1,25 +1,14 @@
 """A profile's kernels: what each has to do, and how near it comes to the machine's ceilings."""
 
-import ast
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ilc.formulas import evaluate
 from ilc.measure.ceilings import Ceilings
 
 # A shorter time that beats a ceiling is the clock's own error.
 _SHORTEST_MS = 0.002
-_FUNCTIONS: dict[object, Callable[..., int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    "div": lambda a, b: b and a // b,
-    "mod": lambda a, b: b and a % b,
-    "min": min,
-    "max": max,
-    "broadcast": lambda a, b: b if a == 1 else a,
-}
 
 
 @dataclass(frozen=True)
@@ -36,24 +25,9 @@ class Kernel:
     repeats: float = 1  # in one call, which the other figures are for
 
 
-def _evaluate(node: ast.expr, dimensions: Sequence[int]) -> int:
-    match node:
-        case ast.Constant(int(value)):
-            return value
-        case ast.Name(name):
-            return dimensions[int(name[1:])]
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_evaluate(operand, dimensions)
-        case ast.BinOp(left, op, right):
-            return _FUNCTIONS[type(op)](_evaluate(left, dimensions), _evaluate(right, dimensions))
-        case ast.Call(ast.Name(name), arguments):
-            return _FUNCTIONS[name](*(_evaluate(each, dimensions) for each in arguments))
-    raise ValueError("a kernel's cost is not a formula")
-
-
 def from_manifest(described: dict[str, Any], ms: float, repeats: float, dimensions: Sequence[int]) -> Kernel:
     def value_of(formula: str | None) -> int | None:
-        return None if formula is None else round(repeats * _evaluate(ast.parse(formula, mode="eval").body, dimensions))
+        return None if formula is None else round(repeats * evaluate(formula, dimensions))
 
     operations, weights, activations = (
         value_of(described[key]) for key in ("operations", "weight_bytes", "activation_bytes")

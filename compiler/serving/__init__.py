@@ -1,1 +1,1 @@
-"""Serving over HTTP and batch jobs, on Ray."""
+"""Serving over HTTP and gRPC, in this process or on Ray, and batch jobs."""

@@ -49,13 +49,6 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def keep_replica_on_loopback() -> None:
-    """Ray Serve is about to open this replica's own port on every interface, and has no setting for that."""
-    replica: Any = import_module("ray.serve._private.replica")
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
-
-
 def connect_ray(address: str | None = None, **settings: Any) -> None:
     """Join the cluster at `address`. With none, start a Ray for this process, on loopback and with no usage reports.
 

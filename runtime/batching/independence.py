@@ -26,7 +26,7 @@ def find_joiner(model: Model, most: int) -> Joiner:
     signature, manifest = read_signature(model.manifest), model.manifest
     if manifest["runtime"] == "decoder":
         raise UnsupportedError("a decoder batches by itself: call model.generate from your threads")
-    leading = _leading_dimensions(signature)
+    leading = leading_dimensions(signature)
     limits = [signature.dimensions[name] for name in leading.values()]
     is_exact = manifest["runtime"] in ("native", "wasmtime")
     is_coarse = manifest.get("quantization") or any("float16" in spec.dtype for spec in signature.outputs)
@@ -47,7 +47,7 @@ def find_joiner(model: Model, most: int) -> Joiner:
     return replace(joiner, most=min(most, joiner.most))
 
 
-def _leading_dimensions(signature: Signature) -> dict[str, str]:
+def leading_dimensions(signature: Signature) -> dict[str, str]:
     """By input."""
     if other := next((spec for spec in signature.inputs if not spec.is_tensor or spec.shape is None), None):
         raise no_batch(f"its input {other.name!r} is not a tensor of known rank")

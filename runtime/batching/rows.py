@@ -59,6 +59,7 @@ class Joiner:
     tolerance: float  # of a row alone against the same in a batch, which a runtime may round differently
     padding: Padding | None = None
     batches: int = 0  # so far
+    copies: int = 0
 
     def rows_of(self, feeds: Feeds) -> int | None:
         """None for a request that must run alone."""
@@ -79,11 +80,13 @@ class Joiner:
         if len(requests) < 2 or self.most == 1:
             return list(map(self.model.run, requests))
         together = self.run_unchecked(requests)
-        if self.batches not in _CHECKED:
-            self.batches += 1
+        # Copies, as a warm-up or a load test sends, show little. So they are counted apart.
+        if self.batches in _CHECKED and len({tuple(map(_contents, feeds.values())) for feeds in requests}) == 1:
+            number, self.copies = self.copies, self.copies + 1
+        else:
+            number, self.batches = self.batches, self.batches + 1
+        if number not in _CHECKED:
             return together
-        if len({tuple(map(_contents, feeds.values())) for feeds in requests}) > 1:  # a warm-up's copies show little
-            self.batches += 1
         alone = list(map(self.model.run, requests))
         if all(are_near(a[y], b[y], self.tolerance) for a, b in zip(together, alone, strict=True) for y in a):
             return alone

@@ -80,10 +80,13 @@ class Decoder:
             check_number("max_tokens", max_tokens, Integral, 1)
         return Asked(settled(self.described.get("sampling", {}), how), max_tokens, stops)
 
-    def generate(self, prompt: Any, asked: Asked) -> Generation:
+    def prompt_tokens(self, prompt: Any) -> list[int]:
         if "speech" in self.described:
             raise InputError("the model transcribes, and takes no prompt. Give it audio and its sample_rate (--audio)")
-        tokens = self._checked(self._encoded(self.tokenizer, prompt, True) if isinstance(prompt, str) else prompt)
+        return self._checked(self._encoded(self.tokenizer, prompt, True) if isinstance(prompt, str) else prompt)
+
+    def generate(self, prompt: Any, asked: Asked) -> Generation:
+        tokens = self.prompt_tokens(prompt)
         if self.source:
             request, decoding = self.request(self.source["start"], asked, self.text_source(tokens))
         else:

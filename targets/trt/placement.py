@@ -18,7 +18,7 @@ _TENSOR_CORE = 16  # the least width that fills one
 _NEGLIGIBLE = 0.002
 _LARGEST_FP8_WINDOW = 32
 _FP8_HEAD_SIZES = range(9, 257)  # as in ModelOpt
-# Of the multiply-adds with weights. FP8 can save half of attention's, and costs accuracy and a kernel in each layer.
+# Of the multiply-adds with weights. FP8 saves at most half of attention's. ViT's are 4%, and cost a tenth more error.
 _LEAST_FP8_ATTENTION = 0.1
 
 

@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import openai
 import pytest
 import soundfile
 from tokenizers import Tokenizer
@@ -20,6 +22,7 @@ from tests.building import f32, ilc_
 from tests.chats import MESSAGES, TEMPLATES
 from tests.compiler.test_published_folders import exported
 from tests.decoders import write_tokenizer
+from tests.serving.clients import openai_client, served
 
 pytestmark = [pytest.mark.full, pytest.mark.linux]
 
@@ -33,7 +36,7 @@ def test_everything_is_as_in_transformers(subtests):
     for name, target in (("t5", "cpu"), ("t5", "ort-cpu"), ("bart", "cpu"), ("whisper", "cpu")):
         with subtests.test(f"{name} on {target}"):
             check_tokens(name, target, theirs[name])
-    for check in (check_timestamps, check_prompts, check_commands):
+    for check in (check_timestamps, check_prompts, check_commands, check_serving):
         with subtests.test(check.__name__):
             check(theirs)
 
@@ -89,3 +92,30 @@ def check_commands(theirs):
     assert "tokens/s" in ilc_("bench", "whisper.cpu.ilc", "--concurrency", 2, "--rounds", 1, "--max-tokens", 3)
     ilc_("export", "t5.cpu.ilc", "-o", "c")
     assert Path("c/weights.bin").exists() and Path("c/encoder/encoder.h").exists()
+
+
+def check_serving(theirs):
+    whisper, t5, source = ilc.load("whisper.cpu.ilc"), ilc.load("t5.cpu.ilc"), theirs["t5"]["texts"][0]
+    samples, rate = soundfile.read(file := Path("long.wav"), dtype="float32")
+    wanted, translated = (
+        "".join(whisper.generate(audio=samples, sample_rate=rate, **how)).lstrip()
+        for how in ({"language": "fr"}, {"task": "translate"})
+    )
+    with served({"w": whisper, "t5": t5}, request_bytes=10**8) as port, openai_client(port) as client:
+        transcribe = partial(client.audio.transcriptions.create, model="w", file=file, language="fr")
+        assert wanted and (found := transcribe()).text == wanted and found.usage.seconds == len(samples) / rate
+        assert transcribe(response_format="text") == f"{wanted}\n"
+        *deltas, last = transcribe(stream=True)
+        assert "".join(each.delta for each in deltas) == last.text == wanted
+        assert client.audio.translations.create(model="w", file=file).text == translated
+        assert client.completions.create(model="t5", prompt=source).choices[0].text == "".join(t5.generate(source))
+        for wrong, cause in (
+            ({"language": "French"}, "has no language"),
+            ({"response_format": "srt"}, "no timestamps"),
+            ({"prompt": "Names"}, "does not offer 'prompt'"),
+            ({"file": ("a.wav", b"RIFF")}, "a.wav is damaged"),
+            ({"model": "t5"}, "does not transcribe"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                transcribe(**wrong)
+    assert whisper.kv_bytes == 0

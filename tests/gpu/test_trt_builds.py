@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import ilc
+from ilc.runtime import artifact
 from ilc.targets.trt import listing
 from scripts.benchmarks.contenders import make_feeds, model_path
 from scripts.benchmarks.engines import build_as_it_is
@@ -359,3 +362,14 @@ def test_ranges_from_inputs_are_called_that(g):
     np.savez("real.npz", **perceptron(g).feeds)
     g.save()
     assert "ranges come from --inputs" in ilc_("compile", "model.onnx", "-t", "trt-fp8", "--inputs", "real.npz")
+
+
+def test_an_engine_of_the_full_builder_goes_into_a_triton_repository(g, machine):
+    flags = "--triton", "-o", "repository", "--max-batch", 32
+    assert "--builder tensorrt`" in ilc_("export", ilc.compile(perceptron(g).model(), "trt").path, *flags, status=1)
+    machine("tensorrt")
+    path = ilc.compile(g.model(), "trt", "m.ilc", profiles=[{"batch": 1}]).path
+    assert "Triton must have TensorRT 11.4" in ilc_("export", path, *flags)
+    config = text_format.Parse(Path("repository/m/config.pbtxt").read_text(), ModelConfig())
+    assert (config.backend, config.instance_group[0].profile, config.input[0].dims) == ("tensorrt", ["0", "1"], [16])
+    assert Path("repository/m/1/model.plan").read_bytes() == artifact.read(path).files["model.engine"].tobytes()

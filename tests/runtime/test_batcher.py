@@ -38,6 +38,65 @@ def test_threads_get_their_own_answers(encoder, target):
         assert_same(outputs, model.run(feeds))
 
 
+def test_a_lone_caller_runs_at_once_and_those_who_come_meanwhile_are_joined(encoder):
+    model, entered, released = ilc.load(encoder.path), threading.Event(), threading.Event()
+    requests = [resized_feeds(encoder.g, batch=1, length=5) for _ in range(5)]
+    with ilc.Batcher(model) as batcher, ThreadPoolExecutor(1, "caller") as caller:
+        calls, run = [], model.run
+
+        def held(feeds):
+            calls.append((threading.current_thread().name, len(feeds["ids"])))
+            entered.set()
+            released.wait()
+            return run(feeds)
+
+        async def others():
+            tasks = [asyncio.create_task(batcher.run_async(feeds)) for feeds in requests[1:]]
+            await asyncio.sleep(0)
+            released.set()
+            return await asyncio.gather(*tasks)
+
+        model.run, first = held, caller.submit(batcher.run, requests[0])
+        entered.wait()
+        found = [*asyncio.run(others()), first.result()]
+    assert calls[:2] == [("caller_0", 1), ("ilc-batcher", 4)]
+    for feeds, outputs in zip([*requests[1:], requests[0]], found, strict=True):
+        assert_same(outputs, run(feeds))
+
+
+def test_callers_who_come_and_go_get_their_own_answers(encoder):
+    model = ilc.load(encoder.path)
+    requests = [resized_feeds(encoder.g, batch=1 + n % 2, length=5) for n in range(600)]
+    with ilc.Batcher(model, max_batch=6) as batcher:
+        with pytest.raises(ilc.InputError, match="missing input"):
+            batcher.run({})
+        for count in (1, 16, 2, 1):
+            with ThreadPoolExecutor(count) as callers:
+                for feeds, outputs in zip(requests, callers.map(batcher.run, requests), strict=True):
+                    np.testing.assert_allclose(outputs["y"], model.run(feeds)["y"], 1e-5, 1e-6)
+
+
+def test_copies_of_one_request_are_not_run_twice_for_ever(encoder):
+    model = ilc.load(encoder.path)
+    with ilc.Batcher(model, max_batch=4, max_wait_ms=60_000) as batcher:
+        together(batcher, [encoder.feeds] * 4)
+        calls = watched(model)
+        together(batcher, [encoder.feeds] * 4)
+    assert calls == [(4, 7)] * 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "ort-cpu"])
+def test_large_and_small_calls_at_once_while_arenas_come_and_go(g, target):
+    x = g.input("x", g.rand(1, 8), ["batch", 8])
+    g.output(g.MatMul(g.Relu(g.MatMul(x, g.rand(8, 1024))), g.rand(1024, 8), out="y"))
+    model, rows = compiled(g, target), g.rand(12_000, 8)
+    wanted = reference(g.model(), {"x": rows})["y"]
+    sizes = g.rng.choice([1, 5_000, 12_000], 40)
+    with ThreadPoolExecutor(4) as callers:
+        for size, found in zip(sizes, callers.map(lambda n: model.run({"x": rows[:n]}), sizes), strict=True):
+            np.testing.assert_allclose(found["y"], wanted[:size], 1e-4, 1e-3)
+
+
 def test_batches_are_of_one_shape_and_a_bad_request_fails_alone(encoder):
     model = ilc.load(encoder.path)
     with ilc.Batcher(model, max_batch=4, max_wait_ms=60_000) as batcher:

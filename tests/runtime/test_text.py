@@ -9,8 +9,9 @@ from tokenizers import normalizers
 import ilc
 from ilc.cli.answers import answer
 from ilc.runtime.model import Model
-from tests.building import ilc_, reference
+from tests.building import assert_same, ilc_, reference
 from tests.folders import PAD, WORDS, classifier_config, encoder, pooling, tokenizer, tokens, write_folder
+from tests.runtime.test_batcher import together
 
 
 def sentences(g, count):
@@ -71,6 +72,16 @@ def test_a_plain_file_takes_a_tokenizer_and_a_length(g):
     with ilc.load(built.path) as model, ilc.Batcher(model) as batcher:
         long, short = ({"text": [text]} for text in ("the cat sat on the mat", "the cat sat"))
         np.testing.assert_allclose(batcher.run(long)["embedding"], model.run(short)["embedding"], 1e-5, 1e-6)
+
+
+def test_the_batcher_gives_texts_what_they_get_alone(g):
+    model, long = loaded(encoder(g)), "the cat " * 1000
+    requests = [{"text": each} for each in ("a cat", "a dog", ["a", "the cat sat"], ["dog", "cat"], long)]
+    with ilc.Batcher(model, max_wait_ms=20) as batcher:
+        found = together(batcher, requests)
+    for feeds, outputs in zip(requests, found, strict=True):
+        assert_same(outputs, model.run(feeds))
+    assert_same(found[-1], model.run({"text": long[:100]}))
 
 
 def test_a_default_prompt_goes_first_and_others_are_named(g):

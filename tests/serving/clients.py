@@ -1,11 +1,59 @@
 import json
+import signal
 import socket
+import subprocess
+import sys
+import time
 import urllib.error
 import urllib.request
+from contextlib import contextmanager
+from dataclasses import fields
 
 import numpy as np
+import openai
+import psutil
 import tritonclient.http as triton
 from tritonclient.utils import np_to_triton_dtype
+
+from ilc.serving.app import Application
+from ilc.serving.local import running
+from ilc.serving.settings import Limits, Service
+
+
+@contextmanager
+def served(models, name="m", **settings):
+    """A model, or a dict of them, in this process. It gives the port."""
+    models, settings = models if isinstance(models, dict) else {name: models}, {"request_bytes": 100_000} | settings
+    limits = Limits(**{each.name: settings.pop(each.name) for each in fields(Limits) if each.name in settings})
+    service = Service({}, limits=limits, **{"max_batch": 8} | settings)
+    application = Application(service, {name: [model] for name, model in models.items()})
+    with socket.create_server(("127.0.0.1", 0)) as listener, running(application, service, listener):
+        yield listener.getsockname()[1]
+
+
+@contextmanager
+def ilc_serve(*arguments):
+    command = [sys.executable, "-m", "ilc", "serve", "--port", str(port := free_port()), *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert f"http://127.0.0.1:{port}/v2/models/" in process.stdout.readline()
+            yield port, psutil.Process(process.pid)
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 0
+
+
+def openai_client(port, key="any"):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+def soon(condition, seconds=90):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end
+        time.sleep(0.02)
+    return result
 
 
 def free_port():
@@ -13,9 +61,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def triton_inputs(feeds, binary=True):
-    inputs = [triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)) for name, x in feeds.items()]
-    return [each.set_data_from_numpy(x, binary) for each, x in zip(inputs, feeds.values(), strict=True)]
+def triton_inputs(feeds, *binary, transport=triton):
+    inputs = [transport.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)) for name, x in feeds.items()]
+    return [each.set_data_from_numpy(x, *binary) for each, x in zip(inputs, feeds.values(), strict=True)]
 
 
 def opened(port, path, body=None, headers=None):

@@ -2,84 +2,58 @@
 
 import json
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 
 import ilc
 from ilc.serving.cluster import import_ray, on_loopback
 from ilc.serving.offline import Rows
-from tests.building import compiled, f32, ilc_
+from ilc.serving.settings import Service
+from tests.building import compiled, f32
 from tests.decoders import Form, build, compile_decoder
-from tests.serving.clients import as_json, fetch, free_port, opened, triton_inputs
-
-
-@contextmanager
-def ilc_serve(*arguments):
-    command = [sys.executable, "-m", "ilc", "serve", "--port", str(port := free_port()), *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert f"http://127.0.0.1:{port}/v2/models/" in process.stdout.readline()
-            yield port, psutil.Process(process.pid)
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert process.wait(120) == 0
+from tests.serving.clients import as_json, fetch, free_port, ilc_serve, opened, soon, triton_inputs
 
 
 @pytest.mark.full
-def test_a_local_server_stays_on_loopback_streams_and_leaves_nothing():
-    path = compile_decoder(build(Form()), output="lm.ilc", verify=False).path
-    model = ilc.load(path)
-    with ilc_serve(path, "--max-request-size", "1kB") as (port, process):
-        with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
-            assert client.is_server_ready() and client.get_model_metadata("lm")["outputs"][0]["shape"] == [-1, 257]
-            found = client.infer("lm", triton_inputs(feeds := {"input_ids": np.arange(5)})).as_numpy("logits")
-        np.testing.assert_array_equal(found, model.run(feeds)["logits"])
-        with opened(port, "/v2/models/lm/generate_stream", {"text_input": "a", "seed": 1}) as response:
-            texts = [json.loads(line[6:])["text_output"] for line in response if line.strip()]
-        assert "".join(texts) == "".join(model.generate("a", seed=1))
-        assert fetch(port, "/v2/models/lm/infer", bytes(2000))[0] == 413
-
-        family = process.children(recursive=True)
-        links = [link for each in (process, *family) if each.is_running() for link in each.net_connections()]
+def test_a_local_ray_stays_on_loopback():
+    script = "import ilc, ray; ilc.connect_ray(num_cpus=1); print(ray.get(ray.remote(lambda: 7).remote())); input()"
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().strip() == b"7"
+        family = (own := psutil.Process(process.pid)).children(recursive=True)
+        links = [link for each in (own, *family) if each.is_running() for link in each.net_connections()]
         assert {end.ip.removeprefix("::ffff:") for link in links for end in (link.laddr, link.raddr) if end} <= {
             "127.0.0.1",
             "::1",
         }
         assert not any("dashboard.py" in " ".join(each.cmdline()) for each in family)  # the usage reporter's process
+        process.communicate(b"\n")
     assert not [each for each in psutil.wait_procs(family, 30)[1] if each.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_what_would_fail_inside_ray_is_refused_first(g):
-    g.output(g.Relu(g.given(g.rand(3))))
-    path = ilc.compile(g.model(), "ort-cpu").path
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "cannot listen" in ilc_("serve", path, "--port", taken.getsockname()[1], status=1)
+def test_a_cluster_that_is_not_there():
     with pytest.raises(ilc.Error, match="cannot join Ray"):
         ilc.connect_ray(f"127.0.0.1:{free_port()}")
-    assert "replicas; for more" in ilc_("serve", path, "--replicas", 10**6, status=1)
-    assert "cannot read" in ilc_("serve", "none.ilc", status=1)
-    assert "--name" in ilc_("serve", path, "--name", "a/b", status=1)
-    assert "kv_memory does not apply" in ilc_("serve", path, "--kv-memory", "1GB", status=1)
 
 
 def test_a_gpu_artifact_asks_for_a_gpu():
     import_ray()
-    from ilc.serving.server import Service, resources_of
+    from ilc.serving.replicas import resources_of
 
-    service = Service(Path("m.ilc"), "m", "127.0.0.1", 8000, "auto", 2, None, None, None)
-    assert resources_of({"requires": {"gpus": ["sm89"]}}, service) == {"num_cpus": 1, "num_gpus": 1}
-    assert resources_of({"requires": {}}, service)["num_gpus"] == 0
+    service, on_cpu = Service({}, address="auto", replicas=2), {"requires": {}}
+    assert resources_of([on_cpu, {"requires": {"gpus": ["sm89"]}}], service) == {"num_cpus": 1, "num_gpus": 1}
+    assert resources_of([on_cpu], service)["num_gpus"] == 0
 
 
 @pytest.fixture
@@ -104,12 +78,34 @@ def workers(title):
     return {each["Address"]["NodeID"]: each["Pid"] for each in found if each["State"] == "ALIVE"}
 
 
-def soon(condition, seconds=90):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end
-        time.sleep(0.1)
-    return result
+@pytest.mark.full
+def test_a_cluster_has_every_route_and_finishes_what_it_accepted(cluster, monkeypatch):
+    model = ilc.load(path := compile_decoder(build(Form()), output="lm.ilc", verify=False).path)
+    monkeypatch.setenv("ILC_API_KEY", "key")
+    key, how = {"Authorization": "Bearer key"}, ("--grpc-port", grpc_port := free_port(), "--max-request-size", "1kB")
+    with ilc_serve(path, "--address", cluster.address, *how) as (port, process):
+        feeds = {"input_ids": np.arange(5)}
+        for transport, own in ((triton, port), (triton_grpc, grpc_port)):
+            with transport.InferenceServerClient(f"127.0.0.1:{own}") as client:
+                assert client.is_server_ready()
+                inputs, headers = triton_inputs(feeds, transport=transport), {"authorization": "Bearer key"}
+                found = client.infer("lm", inputs, headers=headers).as_numpy("logits")
+            np.testing.assert_array_equal(found, model.run(feeds)["logits"])
+        assert (fetch(port, "/v2/models/lm/infer", bytes(2000), key)[0], fetch(port, "/v1/models")[0]) == (413, 401)
+        with opened(port, "/metrics", None, key) as response:
+            assert re.search(
+                rb'ilc_requests_total{model="lm",replica="\w+",route="infer",status="200"} 1', response.read()
+            )
+        asked = {"prompt": "a", "seed": 1, "n": 128, "max_tokens": 100, "stream": True}
+        with opened(port, "/v1/completions", asked, key) as response:
+            lines = [response.readline()]
+            process.send_signal(signal.SIGTERM)
+            *lines, last = (line[6:] for line in (*lines, *response) if line.strip())
+        choices = [json.loads(line)["choices"][0] for line in lines]
+        assert last == b"[DONE]\n" and sum(bool(each["finish_reason"]) for each in choices) == 128
+        wanted = "".join(model.generate("a", seed=1, max_tokens=100))
+        assert "".join(each["text"] for each in choices if not each["index"]) == wanted
+        soon(lambda: process.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.full

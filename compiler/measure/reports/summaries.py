@@ -11,6 +11,7 @@ from ilc.measure.timing import Ratio
 Table = tuple[list[list[str]], Sequence[str]]  # rows, and headings
 
 _SLOWEST = 12
+_KEEPING_UP = 0.8
 
 
 def duration(ms: float) -> str:
@@ -76,14 +77,37 @@ def budget_text(result: dict[str, Any]) -> str:
     return f"{result['path']} ({setting}): {result['figure']} is {found}, against a budget of {limit}"
 
 
+def _of_scenarios(found: dict[str, Any]) -> RenderableType:
+    rows = found["scenarios"]
+    rates = {"offered_per_second": "offered/s", "requests_per_second": "answered/s", "tokens_per_second": "tokens/s"}
+    times = {f"p{level}_ms": f"P{level}" for level in (50, 90, 99)}
+    times |= {"ttft_p99_ms": "first token P99", "tpot_p99_ms": "next token P99"}
+    columns = {"path": rows[0]["scenario"], "target": "target", "threads": "threads", "batch": "batch"} | rates | times
+    shown = {key: amount if key in rates else duration if key in times else str for key in columns if rows[0][key]}
+    table = display.table(
+        ([text(row[key]) for key, text in shown.items()] for row in rows), [columns[key] for key in shown]
+    )
+    notes = [("inputs", found["inputs"] + (f": {shapes_text(rows[0]['shapes'])}" if "shapes" in rows[0] else ""))]
+    notes.append(("note", "MLCommons' LoadGen sent the requests. These are not official MLPerf results"))
+    if any(row["requests_per_second"] < _KEEPING_UP * (row["offered_per_second"] or 0) for row in rows):
+        notes.append(("note", "where fewer were answered than offered, the latency grows for as long as the run lasts"))
+    return display.together([table, display.table(notes + _budget_rows(found))])
+
+
+def _budget_rows(found: dict[str, Any]) -> list[tuple[str, str]]:
+    return [("met" if each["met"] else "MISSED", budget_text(each)) for each in found["budgets"]]
+
+
 def of_bench(found: dict[str, Any]) -> RenderableType:
+    if "scenarios" in found:
+        return _of_scenarios(found)
     rows = found["warm"] or found["generation"]
     notes = [("inputs", found["inputs"] + (f": {shapes_text(rows[0]['shapes'])}" if found["warm"] else ""))]
     if any(row["speed"] for row in rows):
         notes.append(("speed", f"the time of {rows[0]['path']} over each one's: the median round, and the quartiles"))
     if any(row["calls"] < 100 for row in found["warm"]):
         notes.append(("P99", "with under 100 calls it is about the slowest one; raise --seconds"))
-    notes += [("met" if each["met"] else "MISSED", budget_text(each)) for each in found["budgets"]]
+    notes += _budget_rows(found)
     return display.together([*(display.table(*table) for table in bench_tables(found)), display.table(notes)])
 
 

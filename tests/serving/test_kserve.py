@@ -1,42 +1,24 @@
-"""The routes on a plain web server, with NVIDIA's client as the judge of the protocol."""
+"""KServe's routes over HTTP, with NVIDIA's client as the judge of the protocol."""
 
-import asyncio
 import gzip
 import json
-import socket
-import threading
 import time
-from contextlib import chdir, contextmanager
+from contextlib import chdir, suppress
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.http as triton
-import uvicorn
 from onnx import TensorProto
-from starlette.routing import request_response
 
 import ilc
-from ilc.serving.endpoint import Endpoint, Limits
+from ilc.serving import json_text
 from tests.building import Graph, compiled, f32, i64
 from tests.decoders import Form, build, compile_decoder
-from tests.serving.clients import as_json, fetch, opened, triton_inputs
+from tests.serving.clients import as_json, fetch, opened, served, triton_inputs
 
 INFER = "/v2/models/m/infer"
 GOOD = as_json("x", [[1.0, 2.0]])
-
-
-@contextmanager
-def served(model, name="m"):
-    app = request_response(Endpoint(model, name, Limits(100_000, 8, 1)).respond)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=lambda: asyncio.run(server.serve([listener])))).start()
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +113,45 @@ def test_bad_requests_get_a_4xx_that_names_the_cause(port):
         found, answer = fetch(port, *request)
         assert (found, cause in answer["error"]) == (status, True), answer
     assert fetch(port, INFER, {"inputs": [GOOD]})[1]["outputs"][0]["data"] == [-1, -2]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_json_in_pieces_is_read_as_python_reads_it(seed, monkeypatch):
+    monkeypatch.setattr(json_text, "_PIECE_BYTES", 16)
+    random, cut = np.random.default_rng(seed), 0
+    for _ in range(500):
+        x = random.integers(-99, 999, random.integers(1, 4, random.integers(1, 5))) / random.choice([1, 8])
+        record = {"a": '"data": [1, 2]', "data": x.tolist(), "b": [{"data": ["]", "["] * 9}]}
+        text = bytearray(json.dumps(record, indent=[None, 1][random.integers(2)]).encode())
+        for at in random.integers(20, len(text), random.integers(3)):
+            text[at : at + random.integers(2)] = [b"", b"[", b"]", b",", b" ", b"1"][random.integers(6)]
+        try:
+            found = json_text.parse_object(bytes(text), has_tensors=True)
+            if is_cut := isinstance(found.get("data"), json_text.Numbers):
+                found["data"] = [value for piece in found["data"].pieces() for value in piece]
+        except (ValueError, ilc.InputError):
+            with suppress(ValueError):  # Python refuses it too, or finds it ragged
+                assert np.array(json.loads(text)["data"], float).size == 0, text
+            continue
+        if is_cut:
+            wanted, cut = json.loads(text), cut + 1
+            assert found == wanted | {"data": np.array(wanted["data"], float).ravel().tolist()}
+        else:
+            assert found == json.loads(text)
+    assert cut > 50
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_large_request_and_answer_in_json(g, nested):
+    g.output(g.Neg(g.input("x", g.rand(1, 3), ["batch", 3]), out="y"))
+    x = g.rand(40_000, 3)
+    x[7] = np.nan, np.inf, -np.inf
+    record = as_json("x", x) | ({} if nested else {"data": x.ravel().tolist()})
+    with served(compiled(g), request_bytes=10**7) as port:
+        np.testing.assert_array_equal(fetch(port, INFER, {"inputs": [record]})[1]["outputs"][0]["data"], -x.ravel())
+        ragged = as_json("x", x) | {"data": [[1.0], [2.0] * 5, *x[2:].tolist()]}
+        assert "differ in length" in fetch(port, INFER, {"inputs": [ragged]})[1]["error"]
+        assert fetch(port, INFER, {"inputs": [[]] * 2**21})[0] == 413
 
 
 def test_text_streams_and_a_caller_who_leaves_frees_its_pages():
