@@ -1,4 +1,4 @@
-"""The batcher beside one call at a time, and memory, threads and files over long use."""
+"""The server, the batcher beside direct calls, and memory, threads and files over long use."""
 
 import argparse
 import gc
@@ -19,14 +19,12 @@ import psutil
 import ilc
 from ilc.measure.reports.charts import Axis, Point, Series, chart
 from ilc.measure.timing import alternate, ratio, wait_for_idle_threads
-from scripts.benchmarks.contenders import ROOT, Feeds, Run, make_feeds, model_path
+from scripts.benchmarks import server
+from scripts.benchmarks.contenders import ROOT, Feeds, Run, make_feeds
+from scripts.benchmarks.server import artifact
 from scripts.benchmarks.tables import print_heading, print_row
 
 CALLERS, SECONDS = (1, 2, 4, 8, 16, 32, 64), 1.0
-
-
-def artifact(name: str, target: str) -> Path:
-    return ilc.compile(source := model_path(name), target, source.with_suffix(f".{target}.ilc")).path
 
 
 def under_load(run: Run, requests: list[Feeds]) -> tuple[float, list[float]]:
@@ -50,16 +48,17 @@ def print_batcher(arguments: argparse.Namespace) -> None:
     random, like = np.random.default_rng(0), make_feeds("minilm", length=8)
     requests = [like | {"input_ids": random.integers(1000, 30000, (1, 8))} for _ in range(max(CALLERS))]
     with ilc.load(artifact("minilm", "cpu")) as model, ilc.Batcher(model) as batcher, ThreadPoolExecutor(32) as pool:
-        in_turn = ThreadPoolExecutor(1)
         runs: dict[str, Run] = {
-            "One call at a time": lambda feeds: in_turn.submit(model.run, feeds).result(),
-            "Concurrent calls": model.run,
+            "Direct calls": model.run,
+            "Batcher, max_wait_ms=2": ilc.Batcher(model, max_wait_ms=2).run,
             "Batcher": batcher.run,
         }
         pairs = zip(requests * 4, pool.map(batcher.run, requests * 4), strict=True)
         same = [np.array_equal(y, found[name]) for feeds, found in pairs for name, y in model.run(feeds).items()]
         print(f"{sum(same)} of {len(same)} batched answers equal those of single calls, bit for bit")
-        print_heading("Callers", *(f"{name} (/s, P99 in ms)" for name in runs), "Batcher over one at a time")
+        print_heading(
+            "Callers", *(f"{name} (/s, P99 in ms)" for name in runs), "Batcher over direct calls", "Over max_wait_ms=2"
+        )
         points: dict[str, list[Point]] = {name: [] for name in runs}
         for count in CALLERS:
             turns = alternate([partial(under_load, run, requests[:count]) for run in runs.values()], arguments.rounds)
@@ -67,9 +66,8 @@ def print_batcher(arguments: argparse.Namespace) -> None:
             for own, each, found in zip(points.values(), turns, rates, strict=True):
                 p99 = np.percentile([x for _, latencies in each for x in latencies], 99) * 1e3
                 own.append(Point(median(found), float(p99), f"{count} callers", 3))
-            print_row(
-                count, *(f"{own[-1].x:.0f}, {own[-1].y:.1f}" for own in points.values()), ratio(rates[2], rates[0])
-            )
+            cells = (f"{own[-1].x:.0f}, {own[-1].y:.1f}" for own in points.values())
+            print_row(count, *cells, *(ratio(rates[2], other) for other in rates[:2]))
     if arguments.plot:
         arguments.plot.write_text(_picture([Series(name, own) for name, own in points.items()]))
 
@@ -149,7 +147,19 @@ def _soak(name: str, target: str) -> None:
     print_row(name, target, *cells, growth(cycle, range(1000)), "yes" if forks else "NO")
 
 
-TABLES = {"batcher": print_batcher, "soak": print_soak}
+def print_memory(arguments: argparse.Namespace) -> None:
+    print_heading("ResNet-18", "MB after a call at batch 1", "After one at batch 256", "After three", "Then at batch 1")
+    for target in ("cpu", "ort-cpu"):
+        with ilc.load(artifact("resnet18", target)) as model:
+            cells = []
+            for batches in ([1, 1], [256], [256, 256], [1]):
+                for batch in batches:
+                    model.run(make_feeds("resnet18", batch))
+                cells.append(round(held()[0]))
+        print_row(target, *cells)
+
+
+TABLES = server.TABLES | {"batcher": print_batcher, "memory": print_memory, "soak": print_soak}
 
 
 def main() -> None:
@@ -157,7 +167,10 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, help="an SVG file for P99 against throughput")
+    parser.add_argument("--data", type=Path, help="the folder that docs/quantization.md describes")
     arguments = parser.parse_args()
+    if not arguments.data and {*arguments.tables} & {"embeddings", "large", "overload"}:
+        parser.error("embeddings, large and overload take their sentences from --data")
     for name in arguments.tables:
         TABLES[name](arguments)
 

@@ -32,10 +32,9 @@ def test_each_scenario_beside_the_baseline(path, scenario):
 
 
 def test_a_budget_and_the_disclaimer(path):
-    printed = ilc_(
-        "bench", path, "--scenario", "server", "--qps", 2000, "--seconds", 0.01, "--budget", "p99=0us", status=1
-    )
-    assert "not official MLPerf results" in printed and printed.count("MISSED") == 1
+    how = "bench", path, "--scenario", "server", "--qps", 2000, "--seconds", 0.01, "--budget"
+    assert "not official MLPerf results" in ilc_(*how, "p99=1000s")
+    assert "p99 is" in ilc_(*how, "p99=0us", status=1)
     assert "--qps goes with" in ilc_("bench", path, "--qps", 5, status=1)
     assert "lower --seconds" in ilc_("bench", path, "--scenario", "server", "--qps", 10**6, status=1)
 

@@ -56,8 +56,9 @@ def test_a_lone_caller_runs_at_once_and_those_who_come_meanwhile_are_joined(enco
             released.set()
             return await asyncio.gather(*tasks)
 
-        model.run, first = held, caller.submit(batcher.run, requests[0])
-        entered.wait()
+        model.run = held
+        first = caller.submit(batcher.run, requests[0])
+        assert entered.wait(60)
         found = [*asyncio.run(others()), first.result()]
     assert calls[:2] == [("caller_0", 1), ("ilc-batcher", 4)]
     for feeds, outputs in zip([*requests[1:], requests[0]], found, strict=True):
