@@ -76,7 +76,7 @@ def signature_json(signature: Signature) -> dict[str, Any]:
 
 def check_feeds(signature: Signature, feeds: Feeds, adopt: Callable[[Any], Any] = np.asarray) -> dict[str, Any]:
     """The feeds as arrays, once their names, types and sizes are known to fit."""
-    _check_names(signature, feeds)
+    check_names(signature, feeds)
     given = [spec for spec in signature.inputs if spec.name in feeds]
     arrays = {
         spec.name: _as_array(spec, feeds[spec.name], adopt) if spec.is_tensor else feeds[spec.name] for spec in given
@@ -85,7 +85,7 @@ def check_feeds(signature: Signature, feeds: Feeds, adopt: Callable[[Any], Any] 
     return arrays
 
 
-def _check_names(signature: Signature, feeds: Feeds) -> None:
+def check_names(signature: Signature, feeds: Feeds) -> None:
     required = [spec for spec in signature.inputs if not spec.optional and spec.dtype != "optional"]
     if isinstance(feeds, Mapping):
         known = {spec.name for spec in signature.inputs}

@@ -75,7 +75,7 @@ class Call:
     def __init__(self, admission: Admission, route: str) -> None:
         self.limits, self.route, self.model, self.status, self.start = admission.limits, route, "", 200, monotonic()
         self._admission, self._is_accepted, self._bytes = admission, False, 0
-        self._stages, self._endings = dict[str, float](), list[Callable[[], object]]()
+        self.stages, self._endings = dict[str, float](), list[Callable[[], object]]()
 
     def accept(self) -> None:
         if self._admission.is_draining:
@@ -97,7 +97,7 @@ class Call:
         """On the event loop only if it is light, since the health routes wait for that."""
         start = monotonic()
         found = function() if size < HEAVY else await asyncio.wrap_future(self._admission.workers.submit(function))
-        self._stages[stage] = self._stages.get(stage, 0) + monotonic() - start
+        self.stages[stage] = self.stages.get(stage, 0) + monotonic() - start
         return found
 
     def on_end(self, function: Callable[[], object]) -> None:
@@ -113,8 +113,8 @@ class Call:
         admission.bytes -= self._bytes
         while self._endings:
             self._endings.pop()()
-        metrics.requests.labels(self.model, self.route, self.status).inc()
+        metrics.series(metrics.requests, self.model, self.route, self.status).inc()
         if self._is_accepted and self.status == 200:
-            metrics.latency.labels(self.model, self.route).observe(monotonic() - self.start)
-            for stage, seconds in self._stages.items():
-                metrics.stages.labels(self.model, stage).observe(seconds)
+            metrics.series(metrics.latency, self.model, self.route).observe(monotonic() - self.start)
+            for stage, seconds in self.stages.items():
+                metrics.series(metrics.stages, self.model, stage).observe(seconds)

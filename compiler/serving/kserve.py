@@ -71,7 +71,7 @@ def _write(served: Served, job: Job, outputs: Mapping[str, Any]) -> Reply:
     binary = {name: list(tensors.to_bytes(y)) for name, y in outputs.items() if job.asked.outputs[name]}
 
     def output(name: str, y: Any) -> Iterable[bytes]:
-        record = {"name": name, "datatype": tensors.DATATYPES[y.dtype.name], "shape": y.shape}
+        record = {"name": name, "datatype": tensors.datatype_of(y.dtype), "shape": y.shape}
         if name in binary:
             return [encoded(record | {"parameters": {"binary_data_size": sum(map(len, binary[name]))}})]
         return with_list(record, "data", elements_of(y))

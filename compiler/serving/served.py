@@ -20,7 +20,7 @@ from ilc.runtime.errors import InputError, UnsupportedError
 from ilc.runtime.generation.interface import TOKENS
 from ilc.runtime.model import Model, parts_of, processor_for
 from ilc.runtime.processors import AUDIO, PROMPT, SAMPLE_RATE, TEXT, TEXT_PAIR, Processor
-from ilc.runtime.signature import Feeds, TensorSpec, check_feeds, read_signature
+from ilc.runtime.signature import Feeds, TensorSpec, check_names, dimension_values, read_signature
 from ilc.serving.calls import Call, check_limit
 from ilc.serving.json_text import NUMBER_BYTES
 from ilc.serving.metrics import Metrics
@@ -29,6 +29,7 @@ from ilc.serving.streams import Generator
 from ilc.serving.tensors import as_tensor, check_servable
 
 Result = TypeVar("Result")
+Sizes = Mapping[str, tuple[int, int]]  # by output, its elements and the bytes of one
 
 VERSION = "1"  # of each model
 
@@ -64,6 +65,7 @@ class Served:
         raw = [
             spec for kind in _RAW_INPUTS if kind in self.processor and not self.generator for spec in _RAW_INPUTS[kind]
         ]
+        self._own_inputs = {spec.name for spec in self.model.inputs}
         self.reads_audio = AUDIO in self.processor
         self.inputs = {spec.name: spec for spec in (*raw, *self.model.inputs)}
         for model in replicas if raw else ():
@@ -81,10 +83,9 @@ class Served:
         runs = (partial(self._run_batch, *pair) for pair in zip(replicas, joiners, strict=True))
         # Admission bounds them, but the request of a client who has left stays until its turn.
         self._pending = {BatchQueue(run, self._most_rows, wait, 2 * self._limits.requests): 0 for run in runs}
-        self._sizes_of = lru_cache(256)(self._output_sizes)
+        self._sizes, self._checked_sizes = map(lru_cache(1024), (self._output_sizes, self._check_shapes))
 
         self._batch_rows = metrics.batch_rows.labels(name)
-        self._waits, self._computes = (metrics.stages.labels(name, stage) for stage in ("queue", "compute"))
         metrics.queued.labels(name).set_function(self._queued)
 
     def close(self) -> None:
@@ -104,6 +105,8 @@ class Served:
             outputs = await asyncio.wrap_future(queue.submit(job.request))
         finally:
             self._pending[queue] -= 1
+        request = job.request
+        call.stages.update(queue=request.start - request.arrival, compute=monotonic() - request.start)
 
         def written() -> Result:
             tensors = {name: as_tensor(name, outputs[name]) for name in job.asked.outputs}
@@ -116,15 +119,24 @@ class Served:
         return await call.work("serialize", sum(costs), written)
 
     def _job(self, asked: Inference) -> Job:
-        if processor := processor_for(self.model, asked.feeds):
-            request, shapes, tokens = self._from_raw(processor, asked.feeds)
-        else:
-            feeds = check_feeds(self._signature, asked.feeds)
-            shapes, tokens = {name: x.shape for name, x in feeds.items()}, np.size(feeds.get(TOKENS, ()))
+        if asked.feeds.keys() <= self._own_inputs or not (processor := processor_for(self.model, asked.feeds)):
+            feeds = {name: asked.feeds[name] for name in self.inputs if name in asked.feeds}
+            sizes = self._checked_sizes(*((name, x.shape) for name, x in feeds.items()))
+            tokens = feeds[TOKENS].size if TOKENS in feeds else 0
             request = request_for(self._joiner, feeds, self._most_rows)
-        self._check_rows(max((shapes[x.name][0] for x in self.model.inputs if _has_rows(x, shapes)), default=0))
+        else:
+            request, shapes, tokens = self._from_raw(processor, asked.feeds)
+            sizes = self._sizes(*shapes.items())
         check_limit(tokens, self._limits.tokens, "the request has {} tokens", "--max-request-tokens")
-        return Job(asked, request, tokens, self._bytes(asked, self._sizes_of(*shapes.items())))
+        return Job(asked, request, tokens, self._bytes(asked, sizes))
+
+    def _check_shapes(self, *pairs: tuple[str, tuple[int, ...]]) -> Sizes:
+        """Of the model's own inputs, whose types the protocol has checked."""
+        shapes = dict(pairs)
+        check_names(self._signature, shapes)
+        dimension_values(self._signature, shapes)
+        self._check_rows(max((shapes[x.name][0] for x in self.model.inputs if _has_rows(x, shapes)), default=0))
+        return self._output_sizes(*pairs)
 
     def _from_raw(self, processor: Processor, feeds: Feeds) -> tuple[Request, dict[str, tuple[int, ...]], int]:
         if TEXT in processor.keys:
@@ -143,8 +155,8 @@ class Served:
     def _check_rows(self, count: int) -> None:
         check_limit(count, self._limits.rows, "the request has {} rows", "--max-request-rows")
 
-    def _output_sizes(self, *shapes: tuple[str, tuple[int, ...]]) -> dict[str, tuple[int, int]]:
-        """The elements of each, and the bytes of one. A size that depends on the data counts as 1."""
+    def _output_sizes(self, *shapes: tuple[str, tuple[int, ...]]) -> Sizes:
+        """A size that depends on the data counts as 1."""
         labels = {spec.name: spec.shape or () for spec in self._signature.inputs}
         pairs = (pair for name, shape in shapes for pair in zip(labels[name], shape, strict=False))
         dimensions, sizes = {label: size for label, size in pairs if isinstance(label, str)}, {}
@@ -154,19 +166,15 @@ class Served:
         return sizes
 
     @staticmethod
-    def _bytes(asked: Inference, sizes: Mapping[str, tuple[int, int]]) -> int:
+    def _bytes(asked: Inference, sizes: Sizes) -> int:
         """An output that is not sent still takes memory."""
         return sum(n * (each if asked.outputs.get(name, True) else NUMBER_BYTES) for name, (n, each) in sizes.items())
 
     def _run_batch(self, model: Model, joiner: Joiner | None, batch: Sequence[Request]) -> list[Outputs]:
-        start, requests = monotonic(), [each.feeds for each in batch]
+        requests = [each.feeds for each in batch]
         results = joiner.run(requests) if joiner else [model.run(*requests)]
-        seconds = monotonic() - start
         with suppress(StopIteration, TypeError):  # a model with no inputs, or a scalar first
             self._batch_rows.observe(sum(len(next(iter(feeds.values()))) for feeds in requests))
-        for each in batch:
-            self._waits.observe(start - each.arrival)
-            self._computes.observe(seconds)
         return results
 
     def _queued(self) -> int:

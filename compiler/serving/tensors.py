@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ PIECE_BYTES = 1 << 18
 _PYTHON_TYPES: dict[str, set[type]] = {"BOOL": {bool}, "BYTES": {str}, "FP": {float, int}, "BF": {float, int}}
 _NOT_OFFERED = ("classification", "shared_memory_region")
 _LENGTH = struct.Struct("<I")
+
+
+@cache
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    """numpy works a type's name out each time."""
+    return DATATYPES[dtype.name]
 
 
 def describe(spec: TensorSpec) -> dict[str, Any]:

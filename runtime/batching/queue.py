@@ -24,6 +24,7 @@ class Request:
     rows: int
     kind: Hashable  # equal for requests that can be joined
     arrival: float = 0
+    start: float = 0  # of its batch
     result: Future[Outputs] = field(default_factory=Future)
 
 
@@ -124,12 +125,13 @@ class BatchQueue:
                 rows += request.rows
                 if rows == self._rows[kind]:
                     break
+            self._holder, self._started = self, monotonic()
             for request in batch:
                 self.waiting.remove(request)
+                request.start = self._started
             self._rows[kind] -= rows
             if not self._rows[kind]:
                 del self._rows[kind]
-            self._holder, self._started = self, monotonic()
             return batch
 
     def _answer(self, batch: list[Request]) -> None:

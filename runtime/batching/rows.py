@@ -33,20 +33,17 @@ class Padding:
         """
 
         def is_plain(name: str) -> bool:
-            mask = np.moveaxis(feeds[name], self.axes[name], -1)
+            if (mask := feeds[name]).tobytes() == np.array(1, mask.dtype).tobytes() * mask.size:
+                return True  # as most are, and the test below takes ten times as long
+            mask = np.moveaxis(mask, self.axes[name], -1)
             return np.array_equal(mask, np.arange(mask.shape[-1]) < (mask != 0).sum(-1, keepdims=True).clip(1))
 
         lengths = {feeds[name].shape[axis] for name, axis in self.axes.items() if name in feeds}
         is_known = len(lengths) == 1 and all(name in feeds and is_plain(name) for name in self.masks)
         return lengths.pop() if is_known else None
 
-    def padded(self, feeds: Feeds, length: int) -> Feeds:
-        def with_zeros(x: Any, axis: int) -> Any:
-            return np.pad(x, [(0, length - size if n == axis else 0) for n, size in enumerate(x.shape)])
-
-        return {name: with_zeros(x, self.axes[name]) if name in self.axes else x for name, x in feeds.items()}
-
-    def cropped(self, outputs: Outputs, length: int) -> Outputs:
+    def cropped(self, outputs: Outputs, feeds: Feeds) -> Outputs:
+        length = self.length_of(feeds) or 0
         return outputs | {name: outputs[name].take(range(length), axis) for name, axis in self.output_axes.items()}
 
 
@@ -71,7 +68,8 @@ class Joiner:
         free = self.padding.axes if self.padding and self.padding.length_of(feeds) else {}
 
         def row_shape(name: str) -> Hashable:
-            return tuple(None if axis == free.get(name) else size for axis, size in enumerate(feeds[name].shape))[1:]
+            shape, axis = feeds[name].shape, free.get(name)
+            return shape[1:] if axis is None else (*shape[1:axis], None, *shape[axis + 1 :])
 
         return tuple((name, row_shape(name) if name in self.inputs else _contents(x)) for name, x in feeds.items())
 
@@ -99,23 +97,29 @@ class Joiner:
         return alone
 
     def run_unchecked(self, requests: Sequence[Feeds]) -> list[Outputs]:
-        if not (self.padding and self._are_ragged(requests)):
-            return self._run_joined(requests)
-        lengths = [self.padding.length_of(feeds) or 0 for feeds in requests]
-        results = self._run_joined([self.padding.padded(feeds, max(lengths)) for feeds in requests])
-        return list(map(self.padding.cropped, results, lengths))
-
-    def _are_ragged(self, requests: Sequence[Feeds]) -> bool:
-        return any(len({feeds[name].shape[1:] for feeds in requests}) > 1 for name in self.inputs)
-
-    def _run_joined(self, requests: Sequence[Feeds]) -> list[Outputs]:
         cuts = list(accumulate((self.rows_of(feeds) or 0 for feeds in requests), initial=0))
-        joined = {name: np.concatenate([feeds[name] for feeds in requests]) for name in self.inputs}
+        joined = {name: _joined([feeds[name] for feeds in requests], cuts) for name in self.inputs}
         outputs = self.model.run({**requests[0], **joined})
         for name, y in outputs.items():
             if not (isinstance(y, list) or np.ndim(y)) or len(y) != cuts[-1]:
                 raise no_batch(f"its output {name!r} does not have a row for each row of the inputs")
-        return [{name: y[start:end].copy() for name, y in outputs.items()} for start, end in pairwise(cuts)]
+        results = [{name: y[start:end].copy() for name, y in outputs.items()} for start, end in pairwise(cuts)]
+        if self.padding and self.padding.output_axes and self._are_ragged(requests):
+            return list(map(self.padding.cropped, results, requests))
+        return results
+
+    def _are_ragged(self, requests: Sequence[Feeds]) -> bool:
+        return any(len({feeds[name].shape[1:] for feeds in requests}) > 1 for name in self.inputs)
+
+
+def _joined(arrays: Sequence[Any], cuts: Sequence[int]) -> Any:
+    """Shorter rows are padded with zeros."""
+    if len(shapes := {x.shape[1:] for x in arrays}) == 1:
+        return np.concatenate(arrays)
+    whole = np.zeros((cuts[-1], *max(shapes)), arrays[0].dtype)
+    for x, rows in zip(arrays, pairwise(cuts), strict=True):
+        whole[slice(*rows), *map(slice, x.shape[1:])] = x
+    return whole
 
 
 def _contents(x: Any) -> Hashable:

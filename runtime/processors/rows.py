@@ -59,9 +59,10 @@ class Batching:
         """Empty, unless they make one call as they are."""
         if len({*map(_length, rows)}) > 1 or (len(rows) > 1 and len(rows) * _length(rows[0]) > self.most_elements):
             return {}
-        feeds = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        sizes = ((limits_of(self.signature, name, n), x.shape[n]) for name, x in feeds.items() for n in (0, 1))
-        return feeds if all(limits.min <= size <= limits.max for limits, size in sizes) else {}
+        name, sizes = next(iter(rows[0])), (len(rows), _length(rows[0]))
+        if all((x := limits_of(self.signature, name, axis)).min <= size <= x.max for axis, size in enumerate(sizes)):
+            return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        return {}
 
     def run(self, call: Call, rows: Sequence[Row]) -> dict[str, Any]:
         """As if each row ran alone. An output with an axis of tokens has zeros past the end of a shorter row."""

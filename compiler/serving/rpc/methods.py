@@ -168,6 +168,6 @@ def _from_contents(contents: Any, spec: TensorSpec) -> Any:
 
 
 def _response(heading: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[bytes]:
-    described = [{"name": n, "datatype": tensors.DATATYPES[y.dtype.name], "shape": y.shape} for n, y in outputs.items()]
+    described = [{"name": n, "datatype": tensors.datatype_of(y.dtype), "shape": y.shape} for n, y in outputs.items()]
     contents = (piece for y in outputs.values() for piece in field_of(_RAW_OUTPUT, list(tensors.to_bytes(y))))
     return [serialized("ModelInferResponse", **heading, outputs=described), *contents]
