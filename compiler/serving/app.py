@@ -1,7 +1,6 @@
 """The ASGI application, which runs in this process or in each of Ray's replicas."""
 
 import asyncio
-import gc
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,7 +46,6 @@ class Application:
         models = {name: Served(name, each, service, figures) for name, each in replicas.items()}
         self.catalog = Catalog(models, Admission(service.limits, service.key_digest, figures))
         self._routes = dict(_routes(self.catalog))
-        gc.freeze()  # a full collection would stop every request to walk the modules
 
     def close(self) -> None:
         for served in self.catalog.models.values():
@@ -71,9 +69,7 @@ class Application:
             try:
                 reply = await self._reply(route, path, scope["method"], exchange)
             except Exception as error:
-                refusal = call.refused(error)
-                record = (openai if path.startswith("/v1") else kserve).error_record(refusal)
-                reply = json_reply(record, refusal.status, **refusal.headers)
+                reply = _refusing(path, call.refused(error))
             call.status = reply.status
             with suppress(Refusal):  # the client has stalled, and the web server closes its connection
                 await exchange.send(reply)
@@ -94,8 +90,13 @@ class Application:
             raise Refusal(405, f"{path} takes {route.method}", allow=route.method)
         exchange.call.model = route.model
         if route.is_work:
-            exchange.call.accept()
+            await exchange.call.accept()
         return await route.handler(exchange)
+
+
+def _refusing(path: str, refusal: Refusal) -> Reply:
+    record = (openai if path.startswith("/v1") else kserve).error_record(refusal)
+    return json_reply(record, refusal.status, **refusal.headers)
 
 
 def _routes(catalog: Catalog) -> Iterator[tuple[str, _Route]]:

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TypeVar
 
 from ilc.runtime.errors import Error, InputError, OptionError, QueueFullError
+from ilc.serving.heap import Heap
 from ilc.serving.metrics import Metrics
 from ilc.serving.settings import KEY_VARIABLE, Limits, digest_of
 
@@ -20,6 +21,8 @@ CLIENT_LEFT = 499  # nginx's status for it
 _STATUSES = {InputError: 400, OptionError: 400, QueueFullError: 503}
 # Each thread that holds the GIL delays the event loop by a switch interval, so these are few.
 _WORKERS = 2
+# With this many requests in flight, few start in each turn of the event loop. A probe would wait for a whole burst.
+_BUSY, _STARTS_A_TURN = 64, 4
 
 
 class Refusal(Error):
@@ -51,6 +54,7 @@ class Admission:
     def __init__(self, limits: Limits, key_digest: bytes | None, metrics: Metrics) -> None:
         self.limits, self.metrics, self._key_digest = limits, metrics, key_digest
         self.workers = ThreadPoolExecutor(_WORKERS, "ilc-serve")
+        self.heap, self.starts = Heap(self.workers), asyncio.Semaphore(_STARTS_A_TURN)
         self.is_draining, self.requests, self.bytes = False, 0, 0
         metrics.in_flight.set_function(lambda: self.requests)
 
@@ -77,12 +81,15 @@ class Call:
         self._admission, self._is_accepted, self._bytes = admission, False, 0
         self.stages, self._endings = dict[str, float](), list[Callable[[], object]]()
 
-    def accept(self) -> None:
+    async def accept(self) -> None:
         if self._admission.is_draining:
             raise Refusal(503, "the server is shutting down", connection="close")
         self._admission.check_room(1, 0)
         self._admission.requests += 1
         self._is_accepted = True
+        if self._admission.requests > _BUSY:
+            async with self._admission.starts:
+                await asyncio.sleep(0)
 
     def reserve(self, size: int) -> None:
         self._admission.check_room(0, size)
@@ -111,6 +118,7 @@ class Call:
         admission, metrics = self._admission, self._admission.metrics
         admission.requests -= self._is_accepted
         admission.bytes -= self._bytes
+        admission.heap.note_freed(self._bytes)
         while self._endings:
             self._endings.pop()()
         metrics.series(metrics.requests, self.model, self.route, self.status).inc()

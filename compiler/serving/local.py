@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ _MOST_REPLICAS_A_CORE = 4
 _KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 30
 _POLL_SECONDS = 0.01
+# libuv accepts one connection from each socket in a turn of the loop. A probe would wait a second behind a burst.
+_ACCEPTS_A_TURN = 32
+_OPEN_FILES = 10240 if sys.platform == "darwin" else 1 << 20  # the most that the system allows
 
 
 @contextmanager
@@ -28,6 +32,7 @@ def serving(service: Service, progress: Callable[[str], None], stop: threading.E
     """Leaving it finishes the requests that were accepted."""
     if service.replicas > (most := _MOST_REPLICAS_A_CORE * usable_cores()):
         raise OptionError(f"this machine takes up to {most} replicas; for more, join a cluster with --address")
+    _allow_many_connections()
     with _listener(service) as listener:
         progress("loading")
         replicas = {
@@ -42,6 +47,15 @@ def serving(service: Service, progress: Callable[[str], None], stop: threading.E
                         raise ArtifactError("the web server has stopped")
 
             yield Running(application.batching(), wait)
+
+
+def _allow_many_connections() -> None:
+    """At the usual soft limit of 1,024 files, a full queue would leave none for a probe."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _listener(service: Service) -> socket.socket:
@@ -75,7 +89,7 @@ def running(application: Application, service: Service, listener: socket.socket)
         event_loop(config.get_loop_factory() or asyncio.new_event_loop) as loop,
         listening_for_grpc(service, loop, application.answer_rpc),
     ):
-        served = asyncio.run_coroutine_threadsafe(server.serve([listener]), loop)
+        served = asyncio.run_coroutine_threadsafe(server.serve([listener.dup() for _ in range(_ACCEPTS_A_TURN)]), loop)
         try:
             while not (server.started or served.done()):
                 time.sleep(_POLL_SECONDS)

@@ -111,7 +111,7 @@ class Served:
         def written() -> Result:
             tensors = {name: as_tensor(name, outputs[name]) for name in job.asked.outputs}
             size = self._bytes(job.asked, {name: (y.size, y.itemsize) for name, y in tensors.items()})
-            check_limit(size, self._limits.response_bytes, "the answer takes {} bytes", "--max-response-size")
+            check_limit(size, call.limits.response_bytes, "the answer takes {} bytes", "--max-response-size")
             return write(job, tensors)
 
         # Copying a byte costs a hundredth of what printing one does.

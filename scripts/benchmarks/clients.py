@@ -144,12 +144,12 @@ def closed_loop(port: int, requests: Sequence[bytes], clients: int, seconds: flo
     return outcomes
 
 
-def open_loop(port: int, requests: Sequence[bytes], rate: float, seconds: float) -> Outcomes:
-    """Requests go at this rate, each on a connection that is idle or else a new one. `rate` is what was achieved."""
-    outcomes, supply, idle = Outcomes(), cycle(requests), []
+def open_loop(port: int, requests: Sequence[bytes], rate: float, seconds: float, connections: int) -> Outcomes:
+    """Each request takes an idle connection, or opens one of `connections`. The outcome has the rate achieved."""
+    outcomes, supply, idle = Outcomes(), cycle(requests), [None] * connections
 
-    async def request() -> None:
-        link = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
+    async def request(link: Any) -> None:
+        link = link or await asyncio.open_connection("127.0.0.1", port)
         if await _ask(link, next(supply), outcomes) > 0:
             idle.append(link)
 
@@ -157,12 +157,12 @@ def open_loop(port: int, requests: Sequence[bytes], rate: float, seconds: float)
         start, sent = time.perf_counter(), 0
         async with asyncio.TaskGroup() as tasks:
             while (now := time.perf_counter() - start) < seconds:
-                for _ in range(due := int(now * rate) - sent):
-                    tasks.create_task(request())
-                sent += due
+                for _ in range(min(int(now * rate) - sent, len(idle))):
+                    tasks.create_task(request(idle.pop()))
+                    sent += 1
                 await asyncio.sleep(0.001)
         outcomes.rate = sent / seconds
-        for _, writer in idle:
+        for _, writer in filter(None, idle):
             writer.close()
 
     uvloop.run(main())

@@ -23,6 +23,7 @@ from huggingface_hub import hf_hub_download
 
 import ilc
 from ilc.measure.timing import alternate, race, ratio
+from ilc.serving.rpc.methods import COPIES
 from ilc.serving.settings import Limits
 from scripts.benchmarks import clients
 from scripts.benchmarks.clients import Server, closed_loop, connected, exchange, infer, open_loop, post
@@ -152,7 +153,7 @@ def print_large(options: argparse.Namespace) -> None:
         return lambda server: exchange(connected(server.port), request)[0]
 
     def over_grpc(server: Server) -> int:
-        feeds = make_feeds("minilm", limits.response_bytes // (128 * 384 * 4))
+        feeds = make_feeds("minilm", limits.response_bytes // COPIES // (128 * 384 * 4))
         inputs = [triton.InferInput(name, x.shape, "INT64").set_data_from_numpy(x) for name, x in feeds.items()]
         return 200 * bool(triton.InferenceServerClient(f"127.0.0.1:{grpc_port}").infer("minilm", inputs))
 
@@ -164,7 +165,11 @@ def print_large(options: argparse.Namespace) -> None:
             "minilm",
             over_http(infer("minilm", make_feeds("minilm", limits.response_bytes // (128 * 384 * 22)), True, False)),
         ),
-        "The largest binary answer, over gRPC": ("minilm", over_grpc),
+        "The largest binary answer": (
+            "minilm",
+            over_http(infer("minilm", make_feeds("minilm", limits.response_bytes // (128 * 384 * 4)))),
+        ),
+        "The largest answer over gRPC": ("minilm", over_grpc),
         "100,000 rows in 59 MB of JSON": (
             "digits-mlp",
             over_http(post("/v2/models/digits-mlp/infer", {"inputs": as_text})),
@@ -192,7 +197,7 @@ def print_overload(options: argparse.Namespace) -> None:
     with serving("embedder") as server:
         sustained = [closed_loop(server.port, requests, _CLIENTS, _SECONDS) for _ in range(2)][-1].rate
         with watched(server) as probes:
-            found = open_loop(server.port, requests, 10 * sustained, 20)
+            found = open_loop(server.port, requests, 10 * sustained, 20, 2 * Limits().requests)
     seconds, megabytes = np.transpose(probes)
     quarters = ", ".join(f"{each.max():.0f}" for each in np.array_split(megabytes, 4))
     print_row(round(sustained), round(found.rate), dict(Counter(found.statuses)), round(seconds.max() * 1e3), quarters)

@@ -1,6 +1,7 @@
 """Answers each method, from bytes to bytes, so that a request can also be passed on to Ray."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ from ilc.serving.rpc.messages import field_of, message_type, serialized
 from ilc.serving.served import Inference, Served
 
 INFER, STREAM, HEALTH_CHECK = "ModelInfer", "ModelStreamInfer", "Check"
+# Of an answer, as it is sent. grpc makes the last one on the event loop, where the health routes wait for it.
+COPIES = 4
 
 _SERVING, _NOT_SERVING = 1, 2  # in gRPC's own health service
 _RAW_OUTPUT, _STREAMED_RESPONSE = 6, 2  # fields' numbers
@@ -57,6 +60,7 @@ UNARY = (INFER, *_QUESTIONS)
 
 async def answer(catalog: Catalog, method: str, payload: bytes, authorization: bytes) -> Answers:
     call = Call(catalog.admission, method)
+    call.limits = replace(call.limits, response_bytes=call.limits.response_bytes // COPIES)
     call.status = CLIENT_LEFT  # until there is an answer
     try:
         if method not in _HEALTH:
@@ -66,15 +70,15 @@ async def answer(catalog: Catalog, method: str, payload: bytes, authorization: b
             call.status = 200
             yield found
             return
-        call.accept()
+        await call.accept()
         call.reserve(len(payload))
         async for pieces in _infer(catalog, call, payload, method == STREAM):
             pieces = field_of(_STREAMED_RESPONSE, pieces) if method == STREAM else pieces
             yield await call.work("serialize", sum(map(len, pieces)) >> 8, partial(b"".join, pieces))
         call.status = 200
     except Exception as error:
-        refusal = call.refused(error)
-        yield refusal.status, str(refusal)
+        cause = str(call.refused(error))
+        yield call.status, cause
     finally:
         call.end()
 
