@@ -153,3 +153,11 @@ def test_the_key(models):
         with pytest.raises(triton.InferenceServerException, match="UNAUTHENTICATED"):
             client.infer("e", inputs_of(text=texts("a")), headers={"authorization": "Bearer other"})
         assert client.get_model_metadata("e", headers={"authorization": "Bearer secret"}).name == "e"
+
+
+def test_an_answer_may_take_a_quarter_of_the_limit(g):
+    g.output(g.Neg(g.input("x", f32([1]), ["n"]), out="y"))
+    with connected(compiled(g, "ort-cpu"), response_bytes=160) as (client, _, _):
+        assert client.infer("m", inputs_of(x=np.ones(10, "f"))).as_numpy("y").tolist() == [-1] * 10
+        with pytest.raises(triton.InferenceServerException, match="44 bytes, over the limit of 40"):
+            client.infer("m", inputs_of(x=np.ones(11, "f")))

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import ilc
 from ilc.formulas import size_at
 from ilc.runtime.generation.pages import PagedCache
-from ilc.serving import exchange
+from ilc.serving import calls, exchange
 from ilc.serving.settings import digest_of
 from tests.building import compiled, f32, i64, ilc_
 from tests.serving.clients import as_json, fetch, free_port, ilc_serve, openai_client, opened, served, soon
@@ -76,6 +76,26 @@ def test_a_full_server_refuses_work_and_answers_its_health_routes(g):
         assert [each.result()[1]["outputs"][0]["data"] for each in results] == [[-1, -2]] * 3
 
 
+def test_a_burst_starts_a_few_at_a_time_and_is_all_answered(g, monkeypatch):
+    monkeypatch.setattr(calls, "_BUSY", 1)
+    with served(model := negation(g)) as port, ThreadPoolExecutor(40) as callers:
+        released = hold(model)
+        results = [callers.submit(fetch, port, INFER, {"inputs": [as_json("x", [[n, 0.0]])]}) for n in range(40)]
+        soon(lambda: figure(port, "ilc_requests_in_flight") == 40)
+        released.set()
+        assert [each.result()[1]["outputs"][0]["data"][0] for each in results] == [-n for n in range(40)]
+
+
+@pytest.mark.linux
+def test_the_command_raises_its_limit_on_open_files(paths):
+    own, before = psutil.Process(), psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(own.rlimit, psutil.RLIMIT_NOFILE, before)
+        own.rlimit(psutil.RLIMIT_NOFILE, (512, before[1]))
+        _, process = stack.enter_context(ilc_serve(paths.e))
+        assert process.rlimit(psutil.RLIMIT_NOFILE)[0] == min(before[1], 1 << 20)
+
+
 def test_bytes_in_flight_are_bounded_and_a_client_who_stalls_loses_its_room(g, monkeypatch):
     monkeypatch.setattr(exchange, "_STALL_SECONDS", 3)
     with served(negation(g), request_bytes=10_000, response_bytes=50) as port, ExitStack() as stack:
@@ -90,8 +110,8 @@ def test_limits_are_checked_before_the_work(g):
     ids = g.input("input_ids", i64([[1, 2]]), ["batch size", "length"])
     g.output(g.Gather(g.rand(5, 100), g.Concat(ids, ids, axis=1), out="y"))
     with served(model := compiled(g), rows=3, tokens=20, response_bytes=10_000) as port:
-        calls, run = [], model.run
-        model.run = lambda feeds: calls.append(feeds) or run(feeds)
+        seen, run = [], model.run
+        model.run = lambda feeds: seen.append(feeds) or run(feeds)
 
         def ask(*shape, **more):
             return opened(port, INFER, {"inputs": [as_json("input_ids", np.ones(shape, int), "INT64")], **more})
@@ -104,7 +124,7 @@ def test_limits_are_checked_before_the_work(g):
             (ask(1, 13, **binary), "would take 10400 bytes"),
         ):
             assert response.status == 413 and cause in json.load(response)["error"]
-        assert not calls and ask(1, 12, **binary).status == 200
+        assert not seen and ask(1, 12, **binary).status == 200
 
 
 def test_an_answer_whose_size_depends_on_the_data_is_checked_afterwards(g):
