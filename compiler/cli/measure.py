@@ -9,6 +9,7 @@ import click
 import ilc
 from ilc.cli.terminal import (
     PATH,
+    Number,
     artifact_argument,
     assignments,
     json_option,
@@ -50,7 +51,7 @@ def _check_outputs(outputs: list[Path | None], sources: list[Path | None]) -> No
         taken.append(path.resolve())
 
 
-_SECONDS = click.FloatRange(0, 86400, min_open=True)
+_SECONDS = Number(0, 86400, min_open=True)
 _shared_options = with_options(
     [
         click.option(
@@ -85,7 +86,7 @@ _shared_options = with_options(
 )
 @click.option(
     "--qps",
-    type=click.FloatRange(1e-3, 1e6),
+    type=Number(1e-3, 1e6),
     help="Arrivals a second in the server scenario.  [default: half of a lone caller's]",
 )
 @click.option("--rounds", type=click.IntRange(1), default=7, help="Turns that each takes.  [default: 7]")
@@ -160,7 +161,7 @@ def _bench_decoders(plan: "Plan", how: "Load", progress: Callable[[str], None]) 
     from ilc.measure.decoding import bench_generation
 
     rows = bench_generation(plan.artifacts, plan.baseline, plan.threads, plan.rounds, how, progress)
-    inputs = f"prompts of {how.prompt_tokens} random tokens, each continued greedily by {how.max_tokens}"
+    inputs = how.in_words
     return {"inputs": inputs, "warm": [], "cold": [], "generation": rows}
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ilc import display
-from ilc.cli.terminal import PATH, kv_memory_option, show, spinner
+from ilc.cli.terminal import PATH, Number, kv_memory_option, show, spinner
 from ilc.extras import needed
 from ilc.runtime.errors import OptionError
 from ilc.runtime.units import byte_count
@@ -39,7 +39,7 @@ _PORT, _COUNT, _USUAL = click.IntRange(1, 65535), click.IntRange(1), Limits()
 @click.option("--max-batch", type=_COUNT, default=32, help="Rows in a joined call.")
 @click.option(
     "--max-wait-ms",
-    type=click.FloatRange(0, 6e4),
+    type=Number(0, 6e4),
     help="Hold each batch open for this long.  [default: a request to an idle model runs at once]",
 )
 @click.option("--max-queue", type=_COUNT, default=_USUAL.requests, help="Requests in flight. Further ones get 503.")
@@ -53,8 +53,13 @@ def serve(paths: tuple[Path, ...], names: tuple[str, ...], **how: Any) -> None:
 
     If ILC_API_KEY is set, requests need it as a bearer token.
     """
-    sizes = [byte_count(how.pop(f"max_{side}_size"), f"--max-{side}-size") for side in ("request", "response")]
-    limits = Limits(*sizes, *map(how.pop, ("max_request_rows", "max_request_tokens", "max_queue")))
+    limits = Limits(
+        request_bytes=byte_count(how.pop("max_request_size"), "--max-request-size"),
+        response_bytes=byte_count(how.pop("max_response_size"), "--max-response-size"),
+        rows=how.pop("max_request_rows"),
+        tokens=how.pop("max_request_tokens"),
+        requests=how.pop("max_queue"),
+    )
     service, stop = Service(_by_name(paths, names), limits=limits, key_digest=_key_digest(), **how), threading.Event()
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with spinner() as progress:

@@ -1,6 +1,7 @@
 """What the commands share: flags, progress and printing."""
 
 import json
+import math
 import re
 import sys
 import warnings
@@ -25,6 +26,15 @@ inputs_option = click.option("--inputs", type=PATH, help="Check on these arrays,
 weights_option = click.option("--weights", type=PATH, help="A safetensors file that replaces initializers by name.")
 kv_memory_option = click.option("--kv-memory", metavar="SIZE", help="The limit on a decoder's cache.  [default: 1GB]")
 max_error_option = click.option("--max-error", type=float, help="The largest relative L2 error of any output.")
+
+
+class Number(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 def show(for_people: RenderableType, for_programs: object = None, as_json: bool = False) -> None:

@@ -23,6 +23,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MOST_TEXT_BYTES = 1 << 26
 # A program that writes a WAV file into a pipe cannot go back to fill in its length, and puts about this.
 _UNKNOWN_LENGTH = 0x7FFF0000
+_UNKNOWN_FRAMES = 2**63 - 1  # what libsndfile gives for such a FLAC file, which it cannot read
 
 
 def read_photo(path: Path, channels: int) -> Array:
@@ -61,6 +62,8 @@ def read_sound(path: Path, most_seconds: float, contents: bytes | None = None) -
             claimed = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
             if claimed and int(claimed[2]) < int(claimed[1]) < _UNKNOWN_LENGTH:
                 raise ValueError(f"it has {claimed[2]} of its {claimed[1]} bytes of sound")
+            if file.frames == _UNKNOWN_FRAMES:
+                raise InputError(f"{path} has no length in its header, as when it is written to a pipe; convert it")
             wanted = min(file.frames, int(most_seconds * file.samplerate))
             if len(samples := file.read(wanted, "float32", always_2d=True)) < wanted and file.format != "MP3":
                 raise ValueError(f"it has {len(samples)} of its {file.frames} samples")

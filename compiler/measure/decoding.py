@@ -38,6 +38,11 @@ class Load:
     max_tokens: int = 64
     kv_memory: str | None = None
 
+    @property
+    def in_words(self) -> str:
+        prompts = f"prompts of {self.prompt_tokens} random tokens (for speech, one window of zeros)"
+        return f"{prompts}, each continued greedily by {self.max_tokens}"
+
 
 def tokens_after(decoder: Decoder, max_tokens: int, prompt: Any) -> Iterator[int]:
     """Of a request that shares no pages, and goes on past any end token."""

@@ -60,7 +60,7 @@ def bench_scenario(
                 progress(f"{name}: {system.heading['path']}")
                 settings = _settings(loadgen, plan, name, qps, seconds, system.tokens)
                 rows.append(system.heading | _figures(_run(loadgen, settings, system), name, system))
-    described = f"prompts of {how.prompt_tokens} random tokens, each continued by {how.max_tokens}" if how else None
+    described = how.in_words if how else None
     tables: dict[str, Any] = {"warm": [], "cold": [], "generation": [], "scenarios": rows}
     return {"inputs": described or ("given" if plan.inputs else "generated")} | tables
 

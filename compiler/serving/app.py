@@ -19,6 +19,8 @@ from ilc.serving.settings import Service
 
 Handler = Callable[[Exchange], Awaitable[Reply]]
 
+_POLL_SECONDS = 0.01
+
 
 @dataclass(frozen=True)
 class _Route:
@@ -50,6 +52,13 @@ class Application:
     def close(self) -> None:
         for served in self.catalog.models.values():
             served.close()
+
+    async def drain(self) -> None:
+        """Turns readiness off, refuses new work, and waits for what was accepted."""
+        admission = self.catalog.admission
+        admission.is_draining = True
+        while admission.requests:
+            await asyncio.sleep(_POLL_SECONDS)
 
     def batching(self) -> dict[str, str]:
         return {name: served.batching for name, served in self.catalog.models.items()}
@@ -83,8 +92,11 @@ class Application:
         if not route or route.name != "health":
             self.catalog.admission.check_key(exchange.headers.get(b"authorization", b""))
         if not route:
-            root = "/v1" if path.startswith("/v1") else "/v2"
-            known = some(f"{root}/models/{name}" for name in self.catalog.models)
+            known = some(f"/v2/models/{name}" for name in self.catalog.models)
+            if path.startswith("/v1/models/"):
+                self.catalog.find(exchange.call, path.removeprefix("/v1/models/"))
+            elif path.startswith("/v1"):
+                known = ", ".join(f"/v1/{each}" for each in ("models", *openai.ROUTES))
             raise Refusal(404, f"there is no {path or '/'}; this server has {known}")
         if route.method != ("GET" if method == "HEAD" else method):
             raise Refusal(405, f"{path} takes {route.method}", allow=route.method)

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar
@@ -21,6 +21,8 @@ CLIENT_LEFT = 499  # nginx's status for it
 _STATUSES = {InputError: 400, OptionError: 400, QueueFullError: 503}
 # Each thread that holds the GIL delays the event loop by a switch interval, so these are few.
 _WORKERS = 2
+_LARGE = 1 << 20  # bytes of a request and its answer. Such requests have threads of their own, and hold up no small one
+_STALL_SECONDS = 60  # a client that neither sends nor reads for this long would hold its room for ever
 # With this many requests in flight, few start in each turn of the event loop. A probe would wait for a whole burst.
 _BUSY, _STARTS_A_TURN = 64, 4
 
@@ -42,10 +44,24 @@ def refusal_for(error: Exception) -> Refusal:
     return Refusal(500, f"the server failed with {type(error).__name__}; its log has the traceback")
 
 
+def copying(size: int) -> int:
+    """The bytes of text that take as long to read or write as `size` bytes take to copy."""
+    return size >> 8
+
+
 def check_limit(count: int, limit: int, what: str, flag: str) -> None:
     """`what` has a place for the count."""
     if count > limit:
         raise Refusal(413, f"{what.format(count)}, over the limit of {limit}, which {flag} sets")
+
+
+async def unless_stalled(step: Awaitable[Result]) -> Result:
+    """For a read from a client, or a write to it."""
+    try:
+        async with asyncio.timeout(_STALL_SECONDS):
+            return await step
+    except TimeoutError as error:
+        raise Refusal(408, f"the client stalled for {_STALL_SECONDS} s", connection="close") from error
 
 
 class Admission:
@@ -53,8 +69,8 @@ class Admission:
 
     def __init__(self, limits: Limits, key_digest: bytes | None, metrics: Metrics) -> None:
         self.limits, self.metrics, self._key_digest = limits, metrics, key_digest
-        self.workers = ThreadPoolExecutor(_WORKERS, "ilc-serve")
-        self.heap, self.starts = Heap(self.workers), asyncio.Semaphore(_STARTS_A_TURN)
+        self.small_work, self.large_work = (ThreadPoolExecutor(_WORKERS, "ilc-serve") for _ in range(2))
+        self.heap, self.starts = Heap(self.large_work), asyncio.Semaphore(_STARTS_A_TURN)
         self.is_draining, self.requests, self.bytes = False, 0, 0
         metrics.in_flight.set_function(lambda: self.requests)
 
@@ -69,7 +85,9 @@ class Admission:
         """There is room for two of the largest requests, and always for a lone one."""
         count, room = self.requests + more_requests, 2 * (self.limits.request_bytes + self.limits.response_bytes)
         if count > self.limits.requests or (count > 1 and self.bytes + more_bytes > room):
-            cause = f"the server is busy with {self.requests} requests of {self.bytes >> 20} MB; try again later"
+            cause = (
+                f"the server is busy with {count - 1} other requests, and holds {self.bytes >> 20} MB; try again later"
+            )
             raise Refusal(503, cause, **{"retry-after": "1"})
 
 
@@ -102,8 +120,8 @@ class Call:
 
     async def work(self, stage: str, size: int, function: Callable[[], Result]) -> Result:
         """On the event loop only if it is light, since the health routes wait for that."""
-        start = monotonic()
-        found = function() if size < HEAVY else await asyncio.wrap_future(self._admission.workers.submit(function))
+        start, workers = monotonic(), self._admission.small_work if self._bytes < _LARGE else self._admission.large_work
+        found = function() if size < HEAVY else await asyncio.wrap_future(workers.submit(function))
         self.stages[stage] = self.stages.get(stage, 0) + monotonic() - start
         return found
 
@@ -118,7 +136,8 @@ class Call:
         admission, metrics = self._admission, self._admission.metrics
         admission.requests -= self._is_accepted
         admission.bytes -= self._bytes
-        admission.heap.note_freed(self._bytes)
+        if self._bytes >= _LARGE:
+            admission.heap.trim_soon()
         while self._endings:
             self._endings.pop()()
         metrics.series(metrics.requests, self.model, self.route, self.status).inc()

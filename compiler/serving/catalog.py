@@ -74,6 +74,8 @@ def outputs_asked(served: Served, named: Mapping[str, bool], as_binary: bool) ->
 def generator_of(served: Served) -> Generator:
     if not served.generator:
         raise InputError("this model does not generate text; use /infer")
+    if "speech" in served.generator.decoder.described:
+        raise InputError("this model transcribes; use /v1/audio/transcriptions")
     return served.generator
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ilc.runtime.errors import InputError
-from ilc.serving.calls import CLIENT_LEFT, Call, Refusal
+from ilc.serving.calls import CLIENT_LEFT, Call, Refusal, copying, unless_stalled
 from ilc.serving.json_text import encoded, parse_object
 from ilc.serving.tensors import PIECE_BYTES
 
@@ -17,7 +17,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 JSON = "application/json"
 
-_STALL_SECONDS = 60  # a client that neither sends nor reads for this long would hold its room for ever
+_WATCH_AFTER_SECONDS = 0.1  # most requests have been answered by then, and are spared a task
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,19 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
 
     async def body(self) -> bytes:
-        call, declared = self.call, int(self.headers.get(b"content-length", 0))
-        self._check_size(declared)
-        call.reserve(declared)
-        chunks, size, message = list[bytes](), 0, dict[str, Any](more_body=True)
+        """From then on, the request is cancelled if its client leaves."""
+        call = self.call
+        self._check_size(int(self.headers.get(b"content-length", 0)))
+        chunks, size = list[bytes](), 0
+        message: Message = {"more_body": True}
         while message.get("more_body"):
-            if (message := await _in_time(self._receive()))["type"] == "http.disconnect":
+            if (message := await unless_stalled(self._receive()))["type"] == "http.disconnect":
                 raise Refusal(CLIENT_LEFT, "the client has left")
             chunks.append(chunk := message.get("body", b""))
             self._check_size(size := size + len(chunk))
-            call.reserve(0 if declared else len(chunk))
-        body = chunks[0] if len(chunks) == 1 else await call.work("parse", size >> 8, lambda: b"".join(chunks))
+            call.reserve(len(chunk))
+        self._end_on_disconnect()
+        body = chunks[0] if len(chunks) == 1 else await call.work("parse", copying(size), lambda: b"".join(chunks))
         if (encoding := self.headers.get(b"content-encoding", b"identity").decode("latin-1").lower()) == "identity":
             return body
         if encoding not in ("gzip", "deflate"):
@@ -97,16 +99,18 @@ class Exchange:
         body = await self.body()
         return await self.call.work("parse", len(body), lambda: parse_object(body)), len(body)
 
-    def end_on_disconnect(self) -> None:
-        """Once the body has been read. It is for work that is long enough to be worth stopping."""
-
+    def _end_on_disconnect(self) -> None:
         async def watch(task: Any) -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
             self.call.status = CLIENT_LEFT
             task.cancel()
 
-        self.call.on_end(asyncio.create_task(watch(asyncio.current_task())).cancel)
+        def start(task: Any) -> None:
+            self.call.on_end(asyncio.create_task(watch(task)).cancel)
+
+        loop = asyncio.get_running_loop()
+        self.call.on_end(loop.call_later(_WATCH_AFTER_SECONDS, start, asyncio.current_task()).cancel)
 
     async def send(self, reply: Reply) -> None:
         body, headers = reply.body, {"content-type": reply.content_type, **reply.headers}
@@ -123,12 +127,4 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": body[-1] if isinstance(body, Sequence) else b""})
 
     async def _send_more(self, piece: bytes) -> None:
-        await _in_time(self._send({"type": "http.response.body", "body": piece, "more_body": True}))
-
-
-async def _in_time(step: Awaitable[Any]) -> Any:
-    try:
-        async with asyncio.timeout(_STALL_SECONDS):
-            return await step
-    except TimeoutError as error:
-        raise Refusal(408, f"the client stalled for {_STALL_SECONDS} s", connection="close") from error
+        await unless_stalled(self._send({"type": "http.response.body", "body": piece, "more_body": True}))

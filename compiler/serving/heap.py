@@ -6,7 +6,6 @@ import gc
 import platform
 from concurrent.futures import Executor
 
-_LARGE = 1 << 20  # bytes of a request and its answer
 _DELAY_SECONDS = 1  # by then the answer has been sent, and a stream of large requests pays for few trims
 # Requests that wait in a full queue grow old, which would bring on a full collection each second. Walking them stops
 # the health routes for 80 ms, and finds next to nothing.
@@ -26,8 +25,8 @@ class Heap:
             self._glibc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
             self._glibc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
-    def note_freed(self, size: int) -> None:
-        if size >= _LARGE and self._glibc and not self._is_due:
+    def trim_soon(self) -> None:
+        if self._glibc and not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._trim, self._glibc)
 

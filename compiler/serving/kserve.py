@@ -91,7 +91,6 @@ async def _start(served: Served, exchange: Exchange) -> tuple[Record, AsyncItera
     own = {key: x for key, x in given.items() if key not in ("text_input", "id", "parameters")}
     heading = heading_of(served, field(given, "id", str, default=None))
     begin = continuing(field(given, "text_input", str), own | field(given, "parameters", dict, default={}))
-    exchange.end_on_disconnect()
     return heading, (await generator.start(exchange.call, begin))[1]
 
 

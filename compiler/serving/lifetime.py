@@ -3,17 +3,18 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ilc.serving.settings import Service
 
 # The messages that answer one of gRPC's requests. A failure comes last, as an HTTP status and its cause.
-Answers = AsyncIterator[bytes | tuple[int, str]]
+Answers = AsyncGenerator[bytes | tuple[int, str], None]
 Backend = Callable[[str, bytes, bytes], Answers]  # given the method, the request and its authorization
 
-_LAST_WRITES_SECONDS = 5
+_GRACE_SECONDS = 5  # for the last answers to be read. An idle stream waits this out too
+_ENDINGS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,10 @@ def stop_on_signals(stop: threading.Event) -> None:
 
     def note(number: int, frame: object) -> None:
         stop.set()
-        signal.signal(number, signal.SIG_DFL)
+        for each in _ENDINGS:
+            signal.signal(each, signal.SIG_DFL)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _ENDINGS:
         signal.signal(number, note)
 
 
@@ -58,4 +60,4 @@ def listening_for_grpc(service: Service, loop: asyncio.AbstractEventLoop, backen
     try:
         yield
     finally:
-        asyncio.run_coroutine_threadsafe(server.stop(_LAST_WRITES_SECONDS), loop).result()
+        asyncio.run_coroutine_threadsafe(server.stop(_GRACE_SECONDS), loop).result()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -84,7 +85,7 @@ def running(application: Application, service: Service, listener: socket.socket)
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
-    server, admission = uvicorn.Server(config), application.catalog.admission
+    server = uvicorn.Server(config)
     with (
         event_loop(config.get_loop_factory() or asyncio.new_event_loop) as loop,
         listening_for_grpc(service, loop, application.answer_rpc),
@@ -95,8 +96,7 @@ def running(application: Application, service: Service, listener: socket.socket)
                 time.sleep(_POLL_SECONDS)
             yield lambda: not served.done()
         finally:
-            loop.call_soon_threadsafe(setattr, admission, "is_draining", True)
-            while not served.done() and (admission.requests or not admission.is_draining):
-                time.sleep(_POLL_SECONDS)
+            drained = asyncio.run_coroutine_threadsafe(application.drain(), loop)
+            futures.wait([served, drained], return_when=futures.FIRST_COMPLETED)
             server.should_exit = True
             served.result()

@@ -44,6 +44,9 @@ class Replica:
     async def batching(self) -> dict[str, str]:
         return self._application.batching()
 
+    async def drain(self) -> None:
+        await self._application.drain()
+
     async def answer_rpc(self, method: str, payload: bytes, authorization: bytes) -> Answers:
         async for each in self._application.answer_rpc(method, payload, authorization):
             yield each
@@ -56,7 +59,7 @@ def resources_of(manifests: list[Json], service: Service) -> dict[str, int]:
 
 @contextmanager
 def serving(service: Service, progress: Callable[[str], None], stop: threading.Event) -> Iterator[Running]:
-    """Leaving it withdraws the routes, and finishes the requests that were accepted."""
+    """Leaving it finishes the requests that were accepted, and withdraws the routes."""
     manifests = [flattened(artifact.read(path).manifest) for path in service.paths.values()]
     for signature in map(read_signature, manifests):
         check_servable(signature.inputs, signature.outputs)
@@ -82,6 +85,9 @@ def serving(service: Service, progress: Callable[[str], None], stop: threading.E
         deployed.append(handle.options(stream=True))
         note = holder and f"only /v2 is served, since the cluster's application {holder!r} has the route /"
         yield Running(batching, partial(_watch, service, own, stop), note)
+        if stop.is_set():  # once the routes are withdrawn, Ray answers a probe with 404
+            with suppress(*_RAY_ERRORS, TimeoutError):
+                handle.broadcast("drain").results(timeout_s=_DRAIN_SECONDS)
 
 
 async def _forward(deployed: list[Any], *request: Any) -> Answers:

@@ -21,7 +21,7 @@ from ilc.runtime.generation.interface import TOKENS
 from ilc.runtime.model import Model, parts_of, processor_for
 from ilc.runtime.processors import AUDIO, PROMPT, SAMPLE_RATE, TEXT, TEXT_PAIR, Processor
 from ilc.runtime.signature import Feeds, TensorSpec, check_names, dimension_values, read_signature
-from ilc.serving.calls import Call, check_limit
+from ilc.serving.calls import Call, check_limit, copying
 from ilc.serving.json_text import NUMBER_BYTES
 from ilc.serving.metrics import Metrics
 from ilc.serving.settings import Service
@@ -114,8 +114,7 @@ class Served:
             check_limit(size, call.limits.response_bytes, "the answer takes {} bytes", "--max-response-size")
             return write(job, tensors)
 
-        # Copying a byte costs a hundredth of what printing one does.
-        costs = (_count(outputs[name]) * (NUMBER_BYTES // 4) // (1 + 99 * x) for name, x in job.asked.outputs.items())
+        costs = (_cost_to_write(outputs[name], is_binary) for name, is_binary in job.asked.outputs.items())
         return await call.work("serialize", sum(costs), written)
 
     def _job(self, asked: Inference) -> Job:
@@ -185,8 +184,10 @@ def _has_rows(spec: TensorSpec, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     return len(shapes.get(spec.name, ())) > 1 and not (spec.shape and isinstance(spec.shape[0], int))
 
 
-def _count(result: Any) -> int:
-    return int(result.size) if isinstance(result, np.ndarray) else sum(map(len, result))
+def _cost_to_write(result: Any, is_binary: bool) -> int:
+    """As bytes of text to read. A number is written in the time of five."""
+    count = int(result.size) if isinstance(result, np.ndarray) else sum(map(len, result))
+    return copying(count * np.float64().itemsize) if is_binary else 5 * count
 
 
 def _texts(name: str, given: Any) -> list[str]:

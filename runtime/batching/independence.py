@@ -94,8 +94,12 @@ def _without_unrelated(joiner: Joiner, signature: Signature, leading: Mapping[st
     firsts = " ".join(str(spec.shape[0]) for spec in signature.outputs if spec.shape) or next(iter(leading.values()))
     inputs, specs = set(joiner.inputs), [spec for spec in signature.inputs if not spec.optional]
     for size in (x for x in dict.fromkeys(leading.values()) if not re.search(rf"(?<!\w){re.escape(x)}(?!\w)", firsts)):
-        feeds = {x.name: make(x, joiner.least + 1 + (leading.get(x.name) == size), 1) for x in specs}
-        inputs -= {name for name in leading if leading[name] == size and _takes(joiner.model, feeds)}
+        # Both ways, since a mask that is read by a Gather may have rows to spare.
+        tried = (
+            {x.name: make(x, joiner.least + 1 + ((leading.get(x.name) == size) ^ n), 1) for x in specs} for n in (0, 1)
+        )
+        if all(_takes(joiner.model, feeds) for feeds in tried):
+            inputs -= {name for name in leading if leading[name] == size}
     if not inputs:
         raise no_batch("its outputs do not start with the first axis of any input")
     return replace(joiner, inputs=frozenset(inputs))

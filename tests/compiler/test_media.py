@@ -57,6 +57,10 @@ def test_damaged_and_enormous_files_are_named():
             Path(name).write_bytes(data)
             with pytest.raises(ilc.InputError, match=f"{name} is damaged"):
                 read_sound(Path(name), 30)
+    soundfile.write("piped.flac", np.zeros(20000), 8000)
+    whole = Path("piped.flac").read_bytes()
+    with pytest.raises(ilc.InputError, match="no length in its header"):
+        read_sound(Path("piped.flac"), 30, whole[:22] + bytes(4) + whole[26:])
 
 
 def test_a_wav_file_from_a_pipe_is_whole():

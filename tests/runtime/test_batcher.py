@@ -183,6 +183,16 @@ def test_a_first_axis_of_another_name_is_the_batch_only_if_it_must_be_equal(g, i
     assert calls[0] == ((1, 1) if is_table else (2, 1))
 
 
+def test_a_mask_that_may_have_rows_to_spare_is_still_batched(g):
+    x, mask = (g.given(f32([[1]]), [name, 1]) for name in "NM")
+    rows = g.Range(i64(0), g.Gather(g.Shape(x), i64(0)), i64(1))
+    g.output(g.Add(x, g.Gather(mask, rows), out="y"))
+    with ilc.Batcher(model := compiled(g), 2, 20) as batcher:
+        calls = watched(model)
+        found = together(batcher, [{x: f32([[1]]), mask: f32([[n]])} for n in (2, 8)])
+    assert [each["y"].item() for each in found] == [3, 9] and calls[0] == (2, 1)
+
+
 def test_rows_that_meet_only_on_real_inputs_are_still_answered_alone(g):
     x = g.given(i64([[1]]), ["batch", 1])
     g.output(g.Add(x, g.Div(g.ReduceMax(x), i64(10_000))))

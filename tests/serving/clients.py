@@ -13,6 +13,7 @@ import numpy as np
 import openai
 import psutil
 import tritonclient.http as triton
+from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 from ilc.serving.app import Application
@@ -78,6 +79,12 @@ def opened(port, path, body=None, headers=None):
 def fetch(*arguments):
     with opened(*arguments) as response:
         return response.status, json.load(response)
+
+
+def figure(port, name, headers=None, **labels):
+    with opened(port, "/metrics", None, headers) as response:
+        samples = [x for each in text_string_to_metric_families(response.read().decode()) for x in each.samples]
+    return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
 def as_json(name, x, datatype="FP32"):

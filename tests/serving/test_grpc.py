@@ -10,10 +10,11 @@ import tritonclient.grpc as triton
 import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from ilc.serving import calls
 from ilc.serving.rpc.messages import message_type
 from ilc.serving.settings import digest_of
 from tests.building import compiled, f32, i64
-from tests.serving.clients import free_port, served, soon, triton_inputs
+from tests.serving.clients import figure, free_port, served, soon, triton_inputs
 
 
 @contextmanager
@@ -161,3 +162,30 @@ def test_an_answer_may_take_a_quarter_of_the_limit(g):
         assert client.infer("m", inputs_of(x=np.ones(10, "f"))).as_numpy("y").tolist() == [-1] * 10
         with pytest.raises(triton.InferenceServerException, match="44 bytes, over the limit of 40"):
             client.infer("m", inputs_of(x=np.ones(11, "f")))
+
+
+def test_a_stream_keeps_within_the_queue_and_marks_its_ends_and_errors(models):
+    arrived = queue.Queue()
+    with connected(models, requests=4) as (client, _, _):
+        client.start_stream(lambda result, error: arrived.put(error or result))
+        for _ in range(50):
+            client.async_stream_infer("e", inputs_of(text=texts("a")), enable_empty_final_response=True)
+        client.stop_stream()
+        request = service_pb2.ModelInferRequest(model_name="other", id="seven")
+        (failure,) = service_pb2_grpc.GRPCInferenceServiceStub(client._channel).ModelStreamInfer(iter([request]))
+    assert [x.get_response().parameters["triton_final_response"].bool_param for x in arrived.queue] == [True] * 50
+    assert "no model 'other'" in failure.error_message and failure.infer_response.id == "seven"
+
+
+def test_a_client_who_stops_reading_a_stream_loses_its_room(g, monkeypatch):
+    monkeypatch.setattr(calls, "_STALL_SECONDS", 1)
+    g.output(g.Expand(g.input("x", f32([1])), i64([1 << 20]), out="y"))
+    x = {"name": "x", "datatype": "FP32", "shape": [1], "contents": {"fp32_contents": [1]}}
+    requests = [service_pb2.ModelInferRequest(model_name="m", inputs=[x])] * 40
+    with connected(compiled(g, "ort-cpu")) as (client, _, port):
+        unread = service_pb2_grpc.GRPCInferenceServiceStub(client._channel).ModelStreamInfer(
+            iter(requests), timeout=120
+        )
+        soon(lambda: figure(port, "ilc_requests_total", status="499") and not figure(port, "ilc_requests_in_flight"))
+        with pytest.raises(grpc.RpcError, match="stalled for 1 s"):
+            list(unread)

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from ilc.serving.offline import Rows
 from ilc.serving.settings import Service
 from tests.building import compiled, f32
 from tests.decoders import Form, build, compile_decoder
-from tests.serving.clients import as_json, fetch, free_port, ilc_serve, opened, soon, triton_inputs
+from tests.serving.clients import as_json, fetch, figure, free_port, ilc_serve, opened, soon, triton_inputs
 
 
 @pytest.mark.full
@@ -97,9 +98,18 @@ def test_a_cluster_has_every_route_and_finishes_what_it_accepted(cluster, monkey
                 rb'ilc_requests_total{model="lm",replica="\w+",route="infer",status="200"} 1', response.read()
             )
         asked = {"prompt": "a", "seed": 1, "n": 128, "max_tokens": 100, "stream": True}
-        with opened(port, "/v1/completions", asked, key) as response:
+        with (
+            opened(port, "/v1/completions", asked, key) as response,
+            closing(HTTPConnection("127.0.0.1", port)) as slow,
+        ):
+            slow.request("POST", "/v1/completions", b'{"prompt":', key | {"Content-Length": 14})
             lines = [response.readline()]
+            soon(lambda: figure(port, "ilc_requests_in_flight", key) == 2)
             process.send_signal(signal.SIGTERM)
+            soon(lambda: fetch(port, "/v2/health/ready")[0] == 503)
+            assert fetch(port, "/v2/health/live")[0] == 200
+            slow.send(b'"a"}')
+            assert slow.getresponse().status == 200
             *lines, last = (line[6:] for line in (*lines, *response) if line.strip())
         choices = [json.loads(line)["choices"][0] for line in lines]
         assert last == b"[DONE]\n" and sum(bool(each["finish_reason"]) for each in choices) == 128

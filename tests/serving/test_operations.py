@@ -12,7 +12,6 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import ilc
 from ilc.formulas import size_at
@@ -20,7 +19,7 @@ from ilc.runtime.generation.pages import PagedCache
 from ilc.serving import calls, exchange
 from ilc.serving.settings import digest_of
 from tests.building import compiled, f32, i64, ilc_
-from tests.serving.clients import as_json, fetch, free_port, ilc_serve, openai_client, opened, served, soon
+from tests.serving.clients import as_json, fetch, figure, free_port, ilc_serve, openai_client, opened, served, soon
 
 INFER, ONE = "/v2/models/m/infer", {"inputs": [as_json("x", [[1.0, 2.0]])]}
 
@@ -28,12 +27,6 @@ INFER, ONE = "/v2/models/m/infer", {"inputs": [as_json("x", [[1.0, 2.0]])]}
 def negation(g):
     g.output(g.Neg(g.input("x", f32([[1, 2]]), ["batch", 2]), out="y"))
     return compiled(g, "ort-cpu")
-
-
-def figure(port, name, **labels):
-    with opened(port, "/metrics") as response:
-        samples = [x for each in text_string_to_metric_families(response.read().decode()) for x in each.samples]
-    return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
 def hold(model):
@@ -97,13 +90,53 @@ def test_the_command_raises_its_limit_on_open_files(paths):
 
 
 def test_bytes_in_flight_are_bounded_and_a_client_who_stalls_loses_its_room(g, monkeypatch):
-    monkeypatch.setattr(exchange, "_STALL_SECONDS", 3)
+    monkeypatch.setattr(calls, "_STALL_SECONDS", 3)
     with served(negation(g), request_bytes=10_000, response_bytes=50) as port, ExitStack() as stack:
         links = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(3)]
         for link in links:
-            link.sendall(f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 10000\r\n\r\n{{".encode())
+            link.sendall(f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 10000\r\n\r\n{' ' * 9000}".encode())
         assert sorted(link.recv(12) for link in links) == [b"HTTP/1.1 408", b"HTTP/1.1 408", b"HTTP/1.1 503"]
         assert fetch(port, INFER, ONE)[0] == 200
+
+
+def test_bytes_that_are_only_announced_take_no_room(g):
+    with served(negation(g), request_bytes=10_000, response_bytes=50) as port, ExitStack() as stack:
+        for _ in range(5):
+            link = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            link.sendall(f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: 10000\r\n\r\n".encode())
+        soon(lambda: figure(port, "ilc_requests_in_flight") == 5)
+        assert fetch(port, INFER, ONE)[0] == 200
+
+
+def test_the_request_of_a_client_who_has_left_is_never_run(g):
+    with served(model := negation(g)) as port, ThreadPoolExecutor(1) as callers:
+        released, first = hold(model), callers.submit(fetch, port, INFER, ONE)
+        soon(lambda: figure(port, "ilc_requests_in_flight") == 1 and not figure(port, "ilc_requests_queued"))
+        (link := HTTPConnection("127.0.0.1", port)).request("POST", INFER, json.dumps(ONE))
+        soon(lambda: figure(port, "ilc_requests_queued") == 1)
+        link.close()
+        soon(lambda: figure(port, "ilc_requests_total", status="499") == 1)
+        released.set()
+        assert first.result()[0] == fetch(port, INFER, ONE)[0] == 200
+        assert figure(port, "ilc_batch_rows_sum") == 2
+
+
+def test_large_requests_hold_up_no_small_one(models, monkeypatch):
+    released, held, parse = threading.Event(), [], exchange.parse_object
+
+    def slowly(body):
+        if len(body) > 2**20:
+            held.append(body)
+            released.wait(60)
+        return parse(body)
+
+    monkeypatch.setattr(exchange, "parse_object", slowly)
+    with served(models, request_bytes=2**21) as port, ThreadPoolExecutor(2) as callers:
+        large = [callers.submit(fetch, port, "/v1/embeddings", b'{"input": "a"}' + b" " * 2**20) for _ in range(2)]
+        soon(lambda: len(held) == 2)
+        assert fetch(port, "/v1/completions", {"prompt": "a"})[0] == 200 and not any(x.done() for x in large)
+        released.set()
+        assert [each.result()[0] for each in large] == [200, 200]
 
 
 def test_limits_are_checked_before_the_work(g):

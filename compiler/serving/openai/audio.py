@@ -44,7 +44,6 @@ async def _answer(task: str, catalog: Catalog, exchange: Exchange) -> Reply:
     check_parameters(given, ("language", "temperature", "response_format", "stream"), _FIXED)
     if (form := given.get("response_format", "json")) not in _FORMATS:
         raise InputError(f"response_format must be 'json' or 'text', not {form!r}: this server gives no timestamps")
-    exchange.end_on_disconnect()
     samples, rate = await _decoded(call, name, data)
     pieces = await _pieces(served, call, {AUDIO: samples, SAMPLE_RATE: rate}, task, given)
 
@@ -77,7 +76,7 @@ def _read_form(headers: Mapping[bytes, bytes], body: bytes) -> tuple[dict[str, s
     try:
         parse_form({"Content-Type": headers.get(b"content-type", b"")}, io.BytesIO(body), note, files.append)
         if [each.field_name for each in files] != [b"file"]:
-            raise ValueError(f"it has {len(files)} files")
+            raise ValueError(f"its files are {[(each.field_name or b'').decode(errors='replace') for each in files]}")
         files[0].file_object.seek(0)
         return fields, Path((files[0].file_name or b"file").decode(errors="replace")), files[0].file_object.read()
     except ValueError as error:

@@ -141,7 +141,6 @@ async def _answer(
         for prompt, number in product(prompts(starter.decoder), range(each)):
             starter.generate(prompt, how | {"seed": None if seed is None else (seed + number) % 2**64}, usual_tokens)
 
-    exchange.end_on_disconnect()
     prompt_tokens, pieces = await generator.start(call, begin)
     heading = {"id": f"{form.prefix}-{os.urandom(12).hex()}", "created": int(time.time()), "model": served.name}
     choice = partial(_choice, form, generator.decoder, how.get("logprobs"))

@@ -13,6 +13,7 @@ _DATA_TYPES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP
 # A field is its number, its type and its name. A type that ends in [] is repeated. A map is a list of pairs.
 _MESSAGES = {
     "Named": "1 string name, 2 string version",
+    "Identified": "3 string id",
     "ServerLiveResponse": "1 bool live",
     "ReadyResponse": "1 bool ready",
     "HealthCheckResponse": "1 int32 status",

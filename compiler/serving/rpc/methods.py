@@ -1,6 +1,7 @@
 """Answers each method, from bytes to bytes, so that a request can also be passed on to Ray."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from ilc.runtime.errors import InputError
 from ilc.runtime.signature import TensorSpec
 from ilc.serving import tensors
-from ilc.serving.calls import CLIENT_LEFT, Call, Refusal
+from ilc.serving.calls import CLIENT_LEFT, Call, Refusal, copying
 from ilc.serving.catalog import (
     SERVER,
     Catalog,
@@ -34,7 +35,8 @@ COPIES = 4
 _SERVING, _NOT_SERVING = 1, 2  # in gRPC's own health service
 _RAW_OUTPUT, _STREAMED_RESPONSE = 6, 2  # fields' numbers
 _PIECE_NUMBERS = 1 << 14
-# As Triton's backend for vLLM takes them.
+_MARKS_THE_END = "triton_enable_empty_final_response"
+# As Triton's backend for vLLM names them.
 _PROMPT_INPUTS = {
     name: TensorSpec(name, dtype, None)
     for name, dtype in (("text_input", "object"), ("sampling_parameters", "object"), ("stream", "bool"))
@@ -74,7 +76,7 @@ async def answer(catalog: Catalog, method: str, payload: bytes, authorization: b
         call.reserve(len(payload))
         async for pieces in _infer(catalog, call, payload, method == STREAM):
             pieces = field_of(_STREAMED_RESPONSE, pieces) if method == STREAM else pieces
-            yield await call.work("serialize", sum(map(len, pieces)) >> 8, partial(b"".join, pieces))
+            yield await call.work("serialize", copying(sum(map(len, pieces))), partial(b"".join, pieces))
         call.status = 200
     except Exception as error:
         cause = str(call.refused(error))
@@ -103,13 +105,16 @@ def _exists(model: Callable[[], Served]) -> bool:
 
 
 async def _infer(catalog: Catalog, call: Call, payload: bytes, streams: bool) -> AsyncIterator[list[bytes]]:
-    request = await call.work("parse", len(payload) >> 8, partial(_parsed, "ModelInferRequest", payload))
+    request = await call.work("parse", copying(len(payload)), partial(_parsed, "ModelInferRequest", payload))
     served = catalog.find(call, request.model_name, request.model_version)
     heading = heading_of(served, request.id)
     if served.generator and any(x.name == "text_input" for x in request.inputs):
         async for pieces in _generate(served, call, request, len(payload), streams):
             yield pieces
         return
+
+    if _parameters(request, "the request").get(_MARKS_THE_END):
+        heading |= {"parameters": [_final(True)]}
 
     def read() -> Inference:
         for each in request.outputs:
@@ -120,7 +125,7 @@ async def _infer(catalog: Catalog, call: Call, payload: bytes, streams: bool) ->
     is_in_place = request.raw_input_contents and not (
         served.reads_audio or any(x.datatype == "BYTES" for x in request.inputs)
     )
-    size = len(payload) >> (8 if is_in_place else 0)
+    size = copying(len(payload)) if is_in_place else len(payload)
     yield await served.answer(call, size, read, lambda job, outputs: _response(heading, outputs))
 
 
@@ -130,17 +135,29 @@ async def _generate(served: Served, call: Call, request: Any, size: int, streams
         raise InputError(f"input {strangers[0]!r} must have one element")
     given, heading = {name: x.item() for name, x in feeds.items()}, heading_of(served, request.id)
     how = _parameters(request, "the request") | parse_object(given.get("sampling_parameters", "{}").encode())
-    how.pop("triton_enable_empty_final_response", None)
+    how.pop(_MARKS_THE_END, None)
     _, pieces = await generator_of(served).start(call, continuing(given["text_input"], how))
     held = ""
     async for piece in pieces:
         held += piece.text
         if piece.finish_reason or (streams and given.get("stream", True)):
-            parameters = [{"key": "triton_final_response", "value": {"bool_param": bool(piece.finish_reason)}}]
+            parameters = [_final(bool(piece.finish_reason))]
             if piece.finish_reason:
                 parameters.append({"key": "finish_reason", "value": {"string_param": piece.finish_reason}})
             yield _response(heading | {"parameters": parameters}, {"text_output": np.array([held], object)})
             held = ""
+
+
+def _final(is_last: bool) -> dict[str, Any]:
+    return {"key": "triton_final_response", "value": {"bool_param": is_last}}
+
+
+def failure_in_a_stream(payload: bytes, cause: str) -> bytes:
+    """With the id of its request, if that can be read."""
+    heading = b""
+    with suppress(DecodeError):
+        heading = serialized("ModelInferResponse", id=message_type("Identified").FromString(payload).id)
+    return serialized("ModelStreamInferResponse", error_message=cause, infer_response=heading)
 
 
 def _parameters(record: Any, where: str) -> dict[str, Any]:
