@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from ilc.measure.layers import Profile, profile
     from ilc.pipeline.builds import Artifact, compile
     from ilc.runtime.batching.batcher import Batcher
+    from ilc.serving.batch_jobs import predictor
     from ilc.serving.cluster import connect_ray
-    from ilc.serving.offline import predictor
 
 __all__ = [
     "Artifact",
@@ -52,7 +52,7 @@ _LATER = {
     **dict.fromkeys(("Profile", "profile"), "measure.layers"),
     "Batcher": "runtime.batching.batcher",
     "connect_ray": "serving.cluster",
-    "predictor": "serving.offline",
+    "predictor": "serving.batch_jobs",
 }
 
 

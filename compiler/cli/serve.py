@@ -76,7 +76,7 @@ def _host(service: Service) -> Any:
         return needed("ilc.serving.local", "serve", "ilc serve")
     import_module("ilc.serving.cluster").import_ray()
     logging.disable(logging.INFO)  # Ray Serve sets its own level again and again
-    return needed("ilc.serving.replicas", "ray", "--address")
+    return needed("ilc.serving.on_ray", "ray", "--address")
 
 
 def _by_name(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from ilc.runtime.errors import InputError, some
 from ilc.runtime.version import __version__
 from ilc.serving.calls import Admission, Call, Refusal
 from ilc.serving.served import VERSION, Served
-from ilc.serving.streams import Generator, Starter
+from ilc.serving.streams import Starter, TextGenerator
 from ilc.serving.tensors import as_configured, describe
 
 Record = dict[str, Any]
@@ -71,7 +71,7 @@ def outputs_asked(served: Served, named: Mapping[str, bool], as_binary: bool) ->
     return named or dict.fromkeys(names, as_binary)
 
 
-def generator_of(served: Served) -> Generator:
+def generator_of(served: Served) -> TextGenerator:
     if not served.generator:
         raise InputError("this model does not generate text; use /infer")
     if "speech" in served.generator.decoder.described:

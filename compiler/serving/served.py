@@ -25,7 +25,7 @@ from ilc.serving.calls import Call, check_limit, copying
 from ilc.serving.json_text import NUMBER_BYTES
 from ilc.serving.metrics import Metrics
 from ilc.serving.settings import Service
-from ilc.serving.streams import Generator
+from ilc.serving.streams import TextGenerator
 from ilc.serving.tensors import as_tensor, check_servable
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ class Served:
         self.name, self.model, self._replicas, self._limits = name, replicas[0], replicas, service.limits
         check_servable(self.model.inputs, self.model.outputs)
         self._signature, self.processor = read_signature(self.model.manifest), self.model.manifest["processor"] or {}
-        self.generator = Generator(name, replicas, metrics) if parts_of(self.model)[2].decoder else None
+        self.generator = TextGenerator(name, replicas, metrics) if parts_of(self.model)[2].decoder else None
         raw = [
             spec for kind in _RAW_INPUTS if kind in self.processor and not self.generator for spec in _RAW_INPUTS[kind]
         ]

@@ -57,7 +57,7 @@ class Starter:
         check_limit(self._tokens, self._limits.tokens, "the prompts and max_tokens come to {}", "--max-request-tokens")
 
 
-class Generator:
+class TextGenerator:
     def __init__(self, name: str, replicas: Sequence[Model], metrics: Metrics) -> None:
         self._name, self._metrics, self.decoder = name, metrics, decoder_of(replicas[0])
         self._unread = dict.fromkeys(replicas, 0)  # texts
