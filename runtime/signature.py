@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from .errors import InputError, some
 
 Feeds = Mapping[str, Any]
+
+_name_of = lru_cache(attrgetter("name"))  # numpy takes microseconds to work one out
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ def _as_array(spec: TensorSpec, value: Any, adopt: Callable[[Any], Any]) -> Any:
         raise InputError(f"input {spec.name!r} is not an array ({error}); expected {spec.type_text}") from error
     if spec.dtype == "object" and array.dtype.kind in "STU":
         return (np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype(object)
-    if array.dtype.name != spec.dtype:
+    if _name_of(array.dtype) != spec.dtype:
         how = f" with numpy.asarray(value, {spec.dtype!r})" * isinstance(array, np.ndarray)
         raise InputError(
             f"input {spec.name!r} has type {array.dtype.name}; expected {spec.type_text}. Convert it{how}."
