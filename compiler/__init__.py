@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from ilc.measure.layers import Profile, profile
     from ilc.pipeline.builds import Artifact, compile
     from ilc.runtime.batching.batcher import Batcher
-    from ilc.serving.batch_jobs import predictor
-    from ilc.serving.cluster import connect_ray
+    from ilc.serving.cluster.batch_jobs import predictor
+    from ilc.serving.cluster.connection import connect_ray
 
 __all__ = [
     "Artifact",
@@ -51,8 +51,8 @@ _LATER = {
     **dict.fromkeys(("Artifact", "compile"), "pipeline.builds"),
     **dict.fromkeys(("Profile", "profile"), "measure.layers"),
     "Batcher": "runtime.batching.batcher",
-    "connect_ray": "serving.cluster",
-    "predictor": "serving.batch_jobs",
+    "connect_ray": "serving.cluster.connection",
+    "predictor": "serving.cluster.batch_jobs",
 }
 
 

@@ -74,9 +74,9 @@ def _host(service: Service) -> Any:
         needed("grpc", "serve", "--grpc-port")
     if not service.address:
         return needed("ilc.serving.local", "serve", "ilc serve")
-    import_module("ilc.serving.cluster").import_ray()
+    import_module("ilc.serving.cluster.connection").import_ray()
     logging.disable(logging.INFO)  # Ray Serve sets its own level again and again
-    return needed("ilc.serving.on_ray", "ray", "--address")
+    return needed("ilc.serving.cluster.replicas", "ray", "--address")
 
 
 def _by_name(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Path]:

@@ -19,8 +19,8 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 
 import ilc
-from ilc.serving.batch_jobs import Rows
-from ilc.serving.cluster import import_ray, on_loopback
+from ilc.serving.cluster.batch_jobs import Rows
+from ilc.serving.cluster.connection import import_ray, on_loopback
 from ilc.serving.settings import Service
 from tests.building import compiled, f32
 from tests.decoders import Form, build, compile_decoder
@@ -50,7 +50,7 @@ def test_a_cluster_that_is_not_there():
 
 def test_a_gpu_artifact_asks_for_a_gpu():
     import_ray()
-    from ilc.serving.on_ray import resources_of
+    from ilc.serving.cluster.replicas import resources_of
 
     service, on_cpu = Service({}, address="auto", replicas=2), {"requires": {}}
     assert resources_of([on_cpu, {"requires": {"gpus": ["sm89"]}}], service) == {"num_cpus": 1, "num_gpus": 1}

@@ -19,7 +19,7 @@ from ilc.runtime.errors import ArtifactError, OptionError, UnsupportedError
 from ilc.runtime.manifest import Json, flattened
 from ilc.runtime.signature import read_signature
 from ilc.serving.app import Application, cache_limits
-from ilc.serving.cluster import Shipped, assigned_threads, connect_ray, ship
+from ilc.serving.cluster.connection import Shipped, assigned_threads, connect_ray, ship
 from ilc.serving.lifetime import Answers, Running, event_loop, listening_for_grpc, stop_on_signals
 from ilc.serving.settings import Service
 from ilc.serving.tensors import check_servable

@@ -16,7 +16,7 @@ from ilc.runtime.batching.rows import Joiner, Outputs
 from ilc.runtime.errors import InputError, UnsupportedError
 from ilc.runtime.model import Model
 from ilc.runtime.signature import TensorSpec, read_signature
-from ilc.serving.cluster import assigned_threads, ship
+from ilc.serving.cluster.connection import assigned_threads, ship
 
 Columns = Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""What runs on Ray: the server's replicas, and batch jobs."""
