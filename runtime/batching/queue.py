@@ -15,7 +15,7 @@ from .rows import Outputs
 # The thread ends when it has had no work for this long, so a queue that is dropped leaves nothing behind.
 _IDLE_SECONDS = 1
 # After a call, the next waits for its callers to come back: for this share of its time, and no longer than this.
-_PAUSE_SHARE, _LONGEST_PAUSE = 0.25, 0.002
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.25, 0.004
 
 
 @dataclass(eq=False)

@@ -51,20 +51,21 @@ INLINE i64 words_in_block(const block_form form) { return (form.heading + 2 * fo
 #if DOT_BY_PAIRS
 /* A whole block's products with nibbles fit 16 bits: 16 * 15 * 128. So a byte is taken as two nibbles too. */
 INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *quants, i32v sums[][2]) {
-  int16v parts[2][BLOCK_TILE_ROWS][2] = {0};
-  UNROLLED for (int k = 0; k < bits; k++)
-    UNROLLED for (int high = 0; high < 2; high++)
+  UNROLLED for (int half = 0; half < bits / 4; half++) {
+    int16v parts[BLOCK_TILE_ROWS][2] = {0};
+    UNROLLED for (int k = 0; k < 8; k++) {
+      const int high = bits == 8 ? half : k % 2, at = bits == 8 ? k : k / 2;
       UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < 2; v++) {
-          const i32v nibbles = load_i32(quants + (2 * k + v) * LANES, LANES) >> 4 * high & 0x0f0f0f0f;
-          int16v *part = &parts[bits == 8 && high][r][v];
-          *part += dot_pairs(nibbles, AS(i32, x[r * stride + (bits == 8 ? k : 2 * k + high)]));
-          __asm__("" : "+v"(*part)); /* or clang reorders the sums, and spills their terms */
+          const i32v nibbles = load_i32(quants + (2 * at + v) * LANES, LANES) >> 4 * high & 0x0f0f0f0f;
+          parts[r][v] += dot_pairs(nibbles, AS(i32, x[r * stride + k]));
+          __asm__("" : "+v"(parts[r][v])); /* or clang reorders the sums, and spills their terms */
         }
-  UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < 2; v++)
-      UNROLLED for (int high = 0; high < bits / 4; high++)
-        sums[r][v] = dot_int16(sums[r][v], AS(i32v, parts[high][r][v]), 0x10001 << 4 * high);
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+      UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = dot_int16(sums[r][v], AS(i32v, parts[r][v]), 0x10001 << 4 * half);
+    if (bits == 8 && rows > 1) __asm__("" : "+r"(quants), "+r"(x)); /* or clang keeps both for the other half, and spills them */
+  }
 }
 #else
 INLINE void sum_block(const int bits, const int rows, const word *x, i64 stride, const i32 *quants, i32v sums[][2]) {
