@@ -200,7 +200,8 @@ def print_overload(options: argparse.Namespace) -> None:
             found = open_loop(server.port, requests, 10 * sustained, 20, 2 * Limits().requests)
     seconds, megabytes = np.transpose(probes)
     quarters = ", ".join(f"{each.max():.0f}" for each in np.array_split(megabytes, 4))
-    print_row(round(sustained), round(found.rate), dict(Counter(found.statuses)), round(seconds.max() * 1e3), quarters)
+    counts = ", and ".join(f"{count:,} of {status}" for status, count in sorted(Counter(found.statuses).items()))
+    print_row(round(sustained), round(found.rate), counts, round(seconds.max() * 1e3), quarters)
 
     print_heading("SIGTERM under load", "Answered", "Refused with 503", "Lost", "Exit status")
     for count in (_CLIENTS, 512):
