@@ -68,6 +68,18 @@ def test_published_4_bit_weights_run_on_integers_as_they_are(g):
     assert max(map(relative_error, model.run(g.feeds).values(), reference(g.model(), g.feeds).values())) < 1e-2
 
 
+def test_a_rows_answer_is_the_same_among_few_rows_or_many(g):
+    x = g.input("x", g.rand(277, 896), ["n", 896])
+    for bits, zeros in ((4, None), (4, "packed"), (8, None), (8, "packed")):
+        g.output(matmul_in_bits(g, x, 896, 45, bits, zeros=zeros))
+    model, wanted = compiled(g), reference(g.model(), g.feeds)
+    whole = model.run(g.feeds)
+    assert max(relative_error(y, wanted[name]) for name, y in whole.items()) < 5e-5
+    for rows in (1, 11, 12, 13, 19, 133):
+        for name, y in model.run({"x": g.feeds["x"][:rows]}).items():
+            np.testing.assert_array_equal(y, whole[name][:rows])
+
+
 def test_a_nan_or_a_row_of_zeros_stays_in_its_row(g):
     x = g.rand(4, 256)
     x[1, 77], x[2] = np.nan, 0

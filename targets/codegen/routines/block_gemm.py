@@ -1,4 +1,4 @@
-"""GEMMs and embeddings whose weights are quantized in blocks along the depth. c/block_gemm.h has their layout."""
+"""GEMMs and embeddings whose weights are quantized in blocks along the depth. c/blocks.h has their layout."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from ilc.targets.codegen.emit.function import Context
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.formats import FP32, INT8
-from ilc.targets.codegen.ir.program import Store
+from ilc.targets.codegen.ir.program import Scratch, Store
 from ilc.targets.codegen.ir.scalars import F32, I8, I32, U8, Buffer, Expr, apply, carrier
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.isa import Isa
@@ -25,7 +25,7 @@ from ilc.targets.codegen.routines.procedures import call, reserve
 from ilc.targets.codegen.routines.selector import Candidate, MatMul, proposes
 
 _PANELS_AT_ONCE = 64
-_SHORT_SCALES, _SCALES, _SCALES_AND_ZEROS = 1, 2, 4  # as in c/block_gemm.h
+_SHORT_SCALES, _SCALES, _SCALES_AND_ZEROS = 1, 2, 4  # as in c/blocks.h
 # Of two passes, for each float32 multiply-add that they replace, by `Isa.dot` and the bits of a weight.
 _COSTS = {
     ("vnni", 4): 0.7,
@@ -35,6 +35,7 @@ _COSTS = {
     ("pairs", 4): 0.9,
     ("pairs", 8): 1.6,
 }
+_UNPACKED_COST, _UNPACKING_ROWS = 0.8, 12  # see c/blocks_int16.h
 _QUANTIZING_COST = 24  # of one element of a row
 # Fewer stay in the cache as float32 too, and are then multiplied exactly.
 _FEWEST_WEIGHTS = 1 << 15
@@ -95,8 +96,8 @@ class BlockGemm:
     def operations(self, store: Store) -> Dim:
         return 2 * self.passes * sizes.product(store.shape) * len(self.weights.quants)
 
-    def scratch(self) -> None:
-        return None
+    def scratch(self) -> Scratch:
+        return Scratch("block_gemm_scratch", ())
 
     def microkernel_columns(self, store: Store) -> list[Dim | None]:
         return []
@@ -104,6 +105,7 @@ class BlockGemm:
     def c_text(self, store: Store, context: Context) -> str:
         fields: dict[str, Buffer | Dim | str] = {
             "tasks": f"block_tasks_{self.weights.bits}_{self.weights.heading}_{self.passes}",
+            "passes": self.passes,
             **dict(zip(("quants", "scales", "starts", "panels"), self.reads(), strict=True)),
             **dict(zip(("rows", "columns", "blocks"), (*store.shape[1:], len(self.weights.scales)), strict=True)),
         }
@@ -203,6 +205,7 @@ def _candidates(b: Builder, problem: MatMul) -> Iterator[Candidate]:
         yield Candidate("block-gemm", Estimate(depth / 3), partial(_lower, b, problem, weights, 1))
     elif (compute := _COSTS.get((b.isa.dot, weights.bits))) and weights.quants.size >= _FEWEST_WEIGHTS:
         rows = max(b.estimate(sizes.product(problem.shape[:-1]), 1), Estimate(1))
+        compute = _UNPACKED_COST if b.isa.name == "avx2" and rows >= _UNPACKING_ROWS else compute
         each = (
             max(Estimate(compute), Estimate(b.isa.weight_cost * weights.bits / 32) / rows) + _QUANTIZING_COST / columns
         )
@@ -249,7 +252,19 @@ def _rows_in_16_bits(b: Builder, x: View, factor: int) -> tuple[Buffer, Buffer, 
     quants, scales, starts = b.empty(I8, (blocks, 2 * BLOCK)), b.empty(F32, (blocks,)), b.empty(I32, (blocks,))
     for written in (scales, starts):
         reserve(b, written.element.detail)
-    call(b, "quantize_block", quants, blocks, blocks * BLOCK, scales, starts, x, factor, header=BlockGemm.header)
+    call(
+        b,
+        "quantize_block",
+        quants,
+        blocks,
+        blocks * BLOCK,
+        scales,
+        starts,
+        x,
+        factor,
+        sizes.product(x.shape[:-1]),
+        header=BlockGemm.header,
+    )
     return quants.element.detail, scales.element.detail, starts.element.detail
 
 

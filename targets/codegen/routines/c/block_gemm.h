@@ -1,19 +1,12 @@
-/* GEMMs of integer rows and 4-bit or 8-bit weights, where both have a scale for each block of the depth.
+/* GEMMs of integer rows and the weights of blocks.h, where both have a scale for each block of the depth.
  *
- * A row's block is 8-bit values, or 16-bit ones in two passes: their high bytes and then their low ones, both signed.
- * A panel is two vectors of columns. For each block it has a heading, and then the quantized values, made unsigned.
- * A word of those holds four neighbours along the depth in its bytes; with 4 bits, their high halves hold the next four. */
+ * A row's block is 8-bit values, or 16-bit ones in two passes: their high bytes and then their low ones, both signed. */
 #pragma once
-#include "microkernel.h"
+#include "blocks.h"
+#include "blocks_int16.h"
 
-#define BLOCK 32
-#define PANEL_COLUMNS (2 * LANES)
 #define BLOCK_TILE_ROWS (TILE_ROWS * TILE_VECTORS / 4) /* each sum is in registers twice */
 #define PANEL_ROWS (16 * BLOCK_TILE_ROWS)
-
-/* A heading is so many vectors: the two columns' scales as bfloat16 in the halves of each word; or as float32; or those,
- * and then what each column's zero point adds for a row that sums to 1. */
-enum { SHORT_SCALES = 1, SCALES = 2, SCALES_AND_ZEROS = 4 };
 
 /* What each weight loses to an instruction that takes it as signed. */
 #if DOT_OF_ZEROS_COUNTS
@@ -21,22 +14,6 @@ enum { SHORT_SCALES = 1, SCALES = 2, SCALES_AND_ZEROS = 4 };
 #else
 #define LOST_BY_DOT 0
 #endif
-
-typedef struct {
-  int bits, heading, passes;
-} block_form;
-
-typedef struct {
-  const job *job;
-  tile_function *finish;
-  task_range *tasks;
-  const i8 *quants;
-  const f32 *scales;
-  const i32 *starts, *panels; /* a block's sums start from what cancels a common zero point; or else that is its own sum */
-  i64 rows, columns, blocks;
-} block_gemm;
-
-INLINE i64 words_in_block(const block_form form) { return (form.heading + 2 * form.bits) * LANES; }
 
 /* How many bytes ahead a lone tile fetches its own panel. Skylake gains 40%, since it does not overlap the unpacking with
  * the wait by itself, and Zen 5 gains 15%. */
@@ -116,8 +93,7 @@ INLINE void multiply_blocks_of(const block_form form, const int rows, const bloc
         sums[r][v] = (sums[r][v] << 8) + (form.heading == SCALES_AND_ZEROS ? LOST_BY_DOT : 1) * starts[r * blocks + block];
     sum_block(form.bits, rows, x + step - BLOCK / 4, blocks * step, quants, sums);
     UNROLLED for (int v = 0; v < 2; v++) {
-      const i32v packed = load_i32(panel + v % form.heading * LANES, LANES);
-      const f32v own = AS(f32v, form.heading != SHORT_SCALES ? packed : v ? packed & ~0xffff : packed << 16);
+      const f32v own = scales_of(form, panel, v);
       UNROLLED for (int r = 0; r < rows; r++) {
         const f32 scale = scales[r * blocks + block];
         totals[r][v] += CONVERT(sums[r][v], f32v) * (own * scale);
@@ -132,13 +108,12 @@ INLINE void multiply_blocks_of(const block_form form, const int rows, const bloc
 #define BLOCK_CASE(r) \
   if (r <= BLOCK_TILE_ROWS && count == r) multiply_blocks_of(form, r, p, row, panel, ahead, ahead_step, sums);
 
-/* A task is one panel for up to PANEL_ROWS rows. While its tiles use that, together they fetch the next. */
+/* While a task's tiles use its panel, together they fetch the next. */
 INLINE void block_tasks(const block_form form, const block_gemm *p, i64 begin, i64 end) {
   const i64 panels = ceil_div(p->columns, PANEL_COLUMNS), words = p->blocks * words_in_block(form);
-  const i64 share = ceil_div(p->rows, ceil_div(p->rows, PANEL_ROWS));
   f32 sums[BLOCK_TILE_ROWS * PANEL_COLUMNS];
   for (i64 task = begin; task < end; task++) {
-    const i64 first = task / panels * share, past = min(first + share, p->rows), column = task % panels * PANEL_COLUMNS;
+    const i64 first = first_row(p, task / panels), past = first_row(p, task / panels + 1), column = task % panels * PANEL_COLUMNS;
     const i64 tiles = ceil_div(past - first, BLOCK_TILE_ROWS);
     const i64 ahead_step = tiles > 1 ? ceil_div(words_in_block(form) * 4, tiles) : 0;
     const i32 *panel = p->panels + task % panels * words;
@@ -152,9 +127,11 @@ INLINE void block_tasks(const block_form form, const block_gemm *p, i64 begin, i
 }
 
 /* A function for each form. Only those that a kernel names are compiled. */
-#define BLOCK_TASKS(bits, heading, passes)                                                                     \
-  static void block_tasks_##bits##_##heading##_##passes(const void *p, i64 begin, i64 end, void *scratch) { \
-    block_tasks((block_form){bits, heading, passes}, p, begin, end);                                          \
+#define BLOCK_TASKS(bits, heading, passes)                                                                 \
+  static void block_tasks_##bits##_##heading##_##passes(const void *context, i64 begin, i64 end, void *scratch) { \
+    const block_gemm *p = context;                                                                         \
+    const block_form form = {bits, heading, passes};                                                       \
+    passes == 2 && unpacks(p->rows) ? unpacking_tasks(form, p, begin, end, scratch) : block_tasks(form, p, begin, end); \
   }
 #define BLOCK_HEADINGS(bits, passes) BLOCK_TASKS(bits, 1, passes) BLOCK_TASKS(bits, 2, passes) BLOCK_TASKS(bits, 4, passes)
 BLOCK_HEADINGS(4, 1) BLOCK_HEADINGS(4, 2) BLOCK_HEADINGS(8, 1) BLOCK_HEADINGS(8, 2)
@@ -162,11 +139,12 @@ BLOCK_HEADINGS(4, 1) BLOCK_HEADINGS(4, 2) BLOCK_HEADINGS(8, 1) BLOCK_HEADINGS(8,
 INLINE void run_block_gemm(block_gemm p) {
   if (!p.rows) return;
   const i64 panels = ceil_div(p.columns, PANEL_COLUMNS), work = max(p.rows, TILE_ROWS) * panels * p.blocks * BLOCK;
-  parallel_for(p.job, p.tasks, &p, ceil_div(p.rows, PANEL_ROWS) * panels, work);
+  p.shares = ceil_div(p.rows, p.passes == 2 && unpacks(p.rows) ? SHARE_ROWS : PANEL_ROWS);
+  parallel_for(p.job, p.tasks, &p, p.shares * panels, work);
 }
 
 /* One block of floats as 16-bit values. It also writes the block's scale, and its sum times `factor`. */
-INLINE void quantize_block(const job *job, i64 block, i8 *quants, const f32 *scales, const i32 *starts, const f32 *x, i64 factor) {
+INLINE void quantize_block(const job *job, i64 block, i8 *quants, const f32 *scales, const i32 *starts, const f32 *x, i64 factor, i64 rows) {
   f32v peak = 1e-30f;
   i32v sum = 0;
   x += block * BLOCK, quants += 2 * block * BLOCK;
@@ -175,8 +153,12 @@ INLINE void quantize_block(const job *job, i64 block, i8 *quants, const f32 *sca
   const f32 scale = AS(f32, __builtin_reduce_max(AS(i32v, peak))) * (1.0f / (127 * 256 + 127)), inverse = 1 / scale;
   UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
     const i32v whole = nearest_i32(load_f32(x + i, LANES) * inverse);
-    store_i8(quants + i, CONVERT((whole + 128) >> 8, i8v), LANES);
-    store_i8(quants + BLOCK + i, CONVERT(whole, i8v), LANES);
+    if (unpacks(rows)) {
+      store_paired((i16 *)quants + i, whole);
+    } else {
+      store_i8(quants + i, CONVERT((whole + 128) >> 8, i8v), LANES);
+      store_i8(quants + BLOCK + i, CONVERT(whole, i8v), LANES);
+    }
     sum += whole;
   }
   ((f32 *)scales)[block] = scale, ((i32 *)starts)[block] = __builtin_reduce_add(sum) * factor;
