@@ -168,3 +168,13 @@ def test_the_fft_is_numpy_s_and_keeps_rows_apart(g):
     for name, y in model.run(g.feeds).items():
         assert np.isnan(y[5]).any(-1).all()
         np.testing.assert_allclose(*(np.delete(each, 5, 0) for each in (y, wanted[name])), atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_resizing_a_lone_pixel_repeats_it(g, mode):
+    x = g.input("x", g.rand(2, 20, 5, 6), ["n", 20, "h", "w"])
+    pooled = g.GlobalAveragePool(x)
+    g.output(g.Concat(x, g.Resize(pooled, "", "", g.Shape(x), mode=mode), axis=1))
+    g.output(g.Resize(pooled, "", g.given(f32([1, 1, 3.5, 1.2])), mode=mode))
+    g.output(g.Resize(g.ReduceMax(x, i64([2])), "", f32([1, 1, 4, 2]), mode=mode))
+    check(g)
