@@ -198,3 +198,11 @@ def test_tuning_keeps_what_wins_and_remembers_it(g, monkeypatch):
     assert check(g, tune=True).manifest["options"]["tuned"] == model.manifest["options"]["tuned"]
     with pytest.raises(ilc.Error, match="--tune has to run the artifact"):
         compiled(g, cpu="neon", tune=True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "wasm"])
+def test_dilated_filters_that_reach_mostly_padding(g, target):
+    x = g.input("x", g.rand(2, 530, 13, 17), ["n", 530, 13, 17])
+    for dilation in (3, 8, 20):
+        g.output(g.Relu(g.Conv(x, g.rand(21, 530, 3, 3, scale=0.02), dilations=[dilation] * 2, pads=[dilation] * 4)))
+    check(g, target=target)

@@ -8,6 +8,8 @@ from onnx.reference import ReferenceEvaluator
 
 import ilc
 from ilc.targets.codegen.choices import Choices
+from ilc.targets.codegen.ir.formats import schedules_of
+from ilc.targets.codegen.isa import ISAS
 from tests.building import RUNNABLE_ISAS, assert_same, check, compiled, f32, reference, resized_feeds
 from tests.targets.test_exports import run_export, sanitized  # noqa: F401
 
@@ -51,11 +53,27 @@ def test_matrix_products_are_exact(g, isa, seed):
 @each_isa
 @pytest.mark.parametrize("outliers", [1, 5, 40])
 def test_a_few_large_pairs_among_small_weights(g, isa, outliers):
-    x, w = extreme(g, np.uint8, 2, 9, 130), g.rng.integers(-40, 40, (130, 37), np.int8)
-    for row, column in zip(g.rng.integers(65, size=outliers), g.rng.integers(3, size=outliers), strict=True):
-        w[2 * row : 2 * row + 2, column] = g.rng.choice([-128, 127])
-    g.output(y := g.MatMulInteger(g.given(x), w, np.uint8(3)))
-    assert_same(compiled(g, cpu=isa).run(g.feeds), {y: ((x.astype(np.int64) - 3) @ w).astype(np.int32)})
+    """Shallow and deep, with whole panels and with a narrow one, and with a depth that is no multiple of two words."""
+    wanted = {}
+    for rows, depth, columns in ((18, 130, 37), (205, 128, 37), (1, 256, 100), (16, 2400, 64), (140, 1024, 400)):
+        x, w = extreme(g, np.uint8, rows, depth), g.rng.integers(-30, 30, (depth, columns), np.int8)
+        for row, column in g.rng.integers((depth // 2, columns), size=(outliers, 2)):
+            w[2 * row : 2 * row + 2, column] = g.rng.choice([-128, 127, -64, 64])
+        wanted[g.MatMulInteger(g.given(x), w, np.uint8(3))] = ((x.astype(np.int64) - 3) @ w).astype(np.int32)
+    g.output(*wanted)
+    assert_same(compiled(g, cpu=isa).run(g.feeds), wanted)
+
+
+def test_a_schedule_takes_the_small_weights_of_each_panel_first():
+    w, avx2 = np.zeros((80, 20), np.int8), ISAS["avx2"]
+    assert schedules_of(w, avx2) is None
+    w[[8, 9], 3], w[[16, 20], 15], w[[0, 5], 19] = 100, -65, 65
+    assert schedules_of(w, avx2).tolist() == [
+        [8, 9, 0, 6, 8, 10, 12, 14, 16, 18, 4, 2],
+        [9, 10, 2, 4, 6, 8, 10, 12, 14, 16, 18, 0],
+    ]
+    assert schedules_of(w, ISAS["avx512-vnni"]) is None
+    assert schedules_of(np.full_like(w, 127), avx2) is None
 
 
 def test_either_integer_operand_may_be_a_vector(g):

@@ -18,11 +18,12 @@ typedef struct {
   int is_repeated;   /* in a loop, whose turns read the same weights */
   const f32 *units;  /* of row r at [r * unit_stride]. They make floats of the sums of SCALED_INT16: see int16.h */
   i64 unit_stride;
+  const u16 *schedule; /* of this panel, for MIXED_INT8: see `schedules_of` in ir/formats.py */
 } tile_gemm;
 
 typedef void microkernel(int rows, int vectors, const tile_gemm *);
 /* What words hold. From INT16 on, the sums are int32. */
-typedef enum { FP32, SCALED_INT16, INT16, INT8, ANY_INT8, SMALL_INT8 } format;
+typedef enum { FP32, SCALED_INT16, INT16, INT8, ANY_INT8, SMALL_INT8, MIXED_INT8 } format;
 
 /* Whether int8 is multiplied as int16. Its rows have then been widened, and its weights are as they are loaded. Each word
  * takes two steps, with a whole word of the row and half of the weights' words in each. */
@@ -49,28 +50,50 @@ INLINE f32v accumulate(const format kind, f32v sum, const word *x, f32v weights)
  * spare for reading them again in each row, which gives MiniLM 7%. */
 #define REREADS (LANES == 16)
 #define ROWS_TOGETHER (REREADS ? TILE_ROWS : 3)
-INLINE void multiply_small_int8_of(const int first, const int rows, const int vectors, const tile_gemm *p) {
+
+/* Words k and k + 1, by the instructions that are exact for weights of this kind. */
+INLINE void multiply_two_words(const format kind, const int rows, const int vectors, i32v sums[][TILE_VECTORS], const word *run[],
+                               const i32 *panel, i64 k) {
+  panel += k * vectors * LANES;
+  UNROLLED for (int r = 0; r < rows; r++) {
+    if (REREADS) __asm__ volatile("" : "+r"(panel)); /* or clang would keep them */
+    const i32v x[2] = {AS(i32, run[r][k]), AS(i32, run[r][k + 1])};
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      const i32v first = load_i32(panel + v * LANES, LANES), second = load_i32(panel + (vectors + v) * LANES, LANES);
+      sums[r][v] = kind == SMALL_INT8 ? dot_two(sums[r][v], x, first, second)
+                   : kind == INT8     ? dot(dot(sums[r][v], x[0], first), x[1], second)
+                                      : dot_any(dot_any(sums[r][v], x[0], first), x[1], second);
+    }
+  }
+}
+
+INLINE void multiply_by_twos(const format kind, const int first, const int rows, const int vectors, const tile_gemm *p) {
   i32v sums[TILE_ROWS][TILE_VECTORS] = {0};
   i32 *const out = (i32 *)p->sums + first * p->sums_stride;
   const i64 stride = p->sums_stride, depth = p->depth, ahead_step = p->ahead_step << REREADS;
   const i32 *panel = (const i32 *)p->panel;
-  const char *ahead = p->ahead + (first ? p->taps * depth / 2 * ahead_step : 0);
+  const u16 *const schedule = p->schedule;
+  const i64 half = p->taps * depth / 2 * ahead_step;
+  const char *ahead = p->ahead + (first ? half : 0);
   if (p->resume)
     UNROLLED for (int r = 0; r < rows; r++)
       UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load_i32(out + r * stride + v * LANES, LANES);
-  for (i64 tap = 0; tap < p->taps; tap++) {
+  for (i64 tap = 0; tap < p->taps; tap++, panel += depth * vectors * LANES) {
     const word *run[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) run[r] = p->rows[(first + r) * p->row_stride + tap] + p->skip;
-    for (i64 k = 0; k < depth; k += 2, panel += 2 * vectors * LANES, ahead += ahead_step) {
+    i64 step = 0;
+    for (const i64 small = kind == SMALL_INT8 ? depth / 2 : schedule[0]; step < small; step++, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
       if (REREADS) __builtin_prefetch(ahead + 64, 0, 2);
-      UNROLLED for (int r = 0; r < rows; r++) {
-        if (REREADS) __asm__ volatile("" : "+r"(panel)); /* or clang would keep them */
-        const i32v x[2] = {AS(i32, run[r][k]), AS(i32, run[r][k + 1])};
-        UNROLLED for (int v = 0; v < vectors; v++)
-          sums[r][v] = dot_two(sums[r][v], x, load_i32(panel + v * LANES, LANES), load_i32(panel + (vectors + v) * LANES, LANES));
-      }
+      if (!REREADS && !first && rows < ROWS_TOGETHER) __builtin_prefetch(ahead + half, 0, 2); /* no other rows will */
+      multiply_two_words(SMALL_INT8, rows, vectors, sums, run, panel, kind == SMALL_INT8 ? 2 * step : schedule[2 + step]);
     }
+    if (kind == SMALL_INT8) continue;
+    for (; step < schedule[1]; step++, ahead += ahead_step) {
+      __builtin_prefetch(ahead, 0, 2);
+      multiply_two_words(INT8, rows, vectors, sums, run, panel, schedule[2 + step]);
+    }
+    for (; step < depth / 2; step++) multiply_two_words(ANY_INT8, rows, vectors, sums, run, panel, schedule[2 + step]);
   }
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++) store_i32(out + r * stride + v * LANES, sums[r][v], LANES);
@@ -132,6 +155,8 @@ INLINE __SIZE_TYPE__ multiply_run(const format kind, const int rows, cursor *c, 
   }
 }
 #else
+/* How many bytes ahead a repeated row fetches its weights, which come from the outer caches. */
+#define REPEATED_LEAD 1024
 INLINE __SIZE_TYPE__ multiply_run(const format kind, const int rows, cursor *c, __SIZE_TYPE__ depth, const tile_gemm *p) {
   const i64 ahead_step = p->ahead_step / steps_per_word(kind), step = sizeof(f32v) / steps_per_word(kind), apart = p->taps * depth * step;
   __SIZE_TYPE__ k = 0;
@@ -144,9 +169,11 @@ INLINE __SIZE_TYPE__ multiply_run(const format kind, const int rows, cursor *c, 
   /* With its weights in the cache, AVX2's two sums wait for each other. So four rows of the tile take the steps in turn. */
   if (LANES == 8 && TILE_ROWS >= 4 && rows == 1 && p->is_repeated) {
     for (; k + 4 <= depth; k += 4)
-      UNROLLED for (int i = 0; i < 4; i++)
+      UNROLLED for (int i = 0; i < 4; i++) {
+        if (i % steps_per_word(kind) == 0) __builtin_prefetch((const char *)c->panel + REPEATED_LEAD);
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++, c->panel += LANES / steps_per_word(kind))
           c->sums[i][v] = accumulate(kind, c->sums[i][v], c->run[0] + k + i, load_weights(kind, c->panel));
+      }
     UNROLLED for (int i = 1; i < 4; i++)
       UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
         const f32v part = c->sums[i][v], sum = c->sums[0][v];
@@ -166,9 +193,9 @@ INLINE __SIZE_TYPE__ multiply_run(const format kind, const int rows, cursor *c, 
 
 INLINE void multiply_tile_of(const format kind, const int rows, const int vectors, const int prefetches, const tile_gemm *p) {
 #if DOT_OF_TWO_WORDS
-  if (kind == SMALL_INT8) {
-    multiply_small_int8_of(0, min(rows, ROWS_TOGETHER), vectors, p);
-    if (rows > ROWS_TOGETHER) multiply_small_int8_of(ROWS_TOGETHER, rows - ROWS_TOGETHER, vectors, p);
+  if (kind >= SMALL_INT8) {
+    multiply_by_twos(kind, 0, min(rows, ROWS_TOGETHER), vectors, p);
+    if (rows > ROWS_TOGETHER) multiply_by_twos(kind, ROWS_TOGETHER, rows - ROWS_TOGETHER, vectors, p);
     return;
   }
 #endif
@@ -211,6 +238,7 @@ MICROKERNEL(multiply_int16, INT16)
 MICROKERNEL(multiply_int8, INT8)
 MICROKERNEL(multiply_any_int8, ANY_INT8)
 MICROKERNEL(multiply_small_int8, SMALL_INT8)
+MICROKERNEL(multiply_mixed_int8, MIXED_INT8)
 
 /* The rows of the next tile, when `left` remain for `tiles`. Even tiles avoid a last one too thin to hide latency. */
 INLINE int even_share(i64 left, i64 tiles) { return left > tiles * (TILE_ROWS - 1) ? TILE_ROWS : ceil_div(left, tiles); }

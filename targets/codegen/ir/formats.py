@@ -6,6 +6,7 @@ out of the sums, and they join the epilogue as ordinary expressions.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Format:
     @property
     def number(self) -> int:
         """In that enumeration."""
-        return ("fp32", "scaled_int16", "int16", "int8", "any_int8", "small_int8").index(self.microkernel)
+        return ("fp32", "scaled_int16", "int16", "int8", "any_int8", "small_int8", "mixed_int8").index(self.microkernel)
 
     @property
     def needs_dot(self) -> bool:
@@ -44,7 +45,12 @@ SCALED_INT16 = Format("scaled_int16", "int16", 2, F32)  # floats, which the rout
 INT8 = Format("int8", "int8", 4, I32)  # uint8 activations and int8 weights
 # Without VNNI, x86 adds products in 16 bits. Large weights must then be widened, and small ones go faster.
 ANY_INT8, SMALL_INT8 = Format("any_int8", "int8", 4, I32), Format("small_int8", "int8", 4, I32)
+MIXED_INT8 = Format("mixed_int8", "int8", 4, I32)  # each pair of words is taken as its own weights allow
 INT8_AS_FP32 = Format("fp32", "int8", 1, I32)
+
+# In multiplications, for two words of SMALL_INT8, INT8 and ANY_INT8 weights: within a MIXED_INT8 panel; and where a
+# whole matrix has that format, less what following a schedule costs on Zen 3.
+_STEP_COSTS, _UNMIXED_COSTS = np.array([3, 4, 8]), (2.8, 3.7, 4.7)
 
 _BY_TYPES = {(F32, F32): FP32, (U8, I8): INT8}
 
@@ -68,6 +74,25 @@ def as_words(format: Format, matrices: Array, run: int, isa: Isa) -> tuple[Array
     return _PACKINGS[format](matrices, run, isa)
 
 
+def schedules_of(matrix: Array, isa: Isa) -> Array | None:
+    """For each panel of int8 weights, the order of its pairs of words in MIXED_INT8, if that format is the fastest.
+
+    Published weights are nearly all small, but a few in each layer are not. So the pairs are sorted by the instructions
+    that they need. A schedule has the end of the SMALL_INT8 ones, that of the INT8 ones, and each pair's first word.
+    """
+    depth, columns = matrix.shape
+    if isa.dot != "pairs" or depth % 8 or not 0 < depth // 4 < 1 << 16 or not columns:
+        return None
+    wide, starts = matrix.astype(np.int16), np.arange(0, columns, isa.tile_columns)
+    sums = largest_sums(wide, 0), np.abs(wide[::2] + wide[1::2])
+    peaks = [np.maximum.reduceat(each.reshape(depth // 8, -1, columns).max(1), starts, 1).T for each in sums]
+    kinds = np.greater(peaks, SUM_LIMIT).sum(0)
+    if _STEP_COSTS[kinds].mean() >= _UNMIXED_COSTS[kinds.max()]:
+        return None
+    ends = [(kinds <= kind).sum(1) for kind in (0, 1)]
+    return np.column_stack([*ends, 2 * kinds.argsort(1, kind="stable")]).astype(np.uint16)
+
+
 def _grouped(matrices: Array, run: int, format: Format) -> Array:
     """[count, tap, place in its run, column]"""
     count, _, columns = matrices.shape
@@ -83,23 +108,24 @@ def _pack_int16(matrices: Array, run: int, isa: Isa) -> tuple[Array, Format]:
     return _interleaved(_grouped(matrices.astype(np.int16), run, INT16), 2, np.int32), INT16
 
 
-def _pack_int8(matrices: Array, run: int, isa: Isa) -> tuple[Array, Format]:
-    grouped = _grouped(matrices, run, INT8)
-    if isa.dot == "int16":  # each word is read as two pairs
-        return _interleaved(grouped, 2, np.int16), INT8
-    words = _interleaved(grouped, 4, np.int32)
-    if isa.dot != "pairs":
-        return words, INT8
-    wide = grouped.astype(np.int16)
-    if wide.shape[2] % 8 == 0 and largest_sums(wide, 2).max() <= SUM_LIMIT:
-        return words, SMALL_INT8
-    if np.abs(wide[:, :, ::2] + wide[:, :, 1::2]).max() <= SUM_LIMIT:
-        return words, INT8
-    return _interleaved(grouped, 2, np.int16), ANY_INT8
+def _pack_bytes(format: Format, matrices: Array, run: int, isa: Isa) -> tuple[Array, Format]:
+    grouped = _grouped(matrices, run, format)
+    if format is INT8 and isa.dot == "pairs":
+        format = _exact_with_pairs(grouped.astype(np.int16))
+    if is_widened(format, isa):  # each word is read as two pairs
+        return _interleaved(grouped, 2, np.int16), format
+    return _interleaved(grouped, 4, np.int32), format
+
+
+def _exact_with_pairs(grouped: Array) -> Format:
+    if grouped.shape[2] % 8 == 0 and largest_sums(grouped, 2).max() <= SUM_LIMIT:
+        return SMALL_INT8
+    return INT8 if np.abs(grouped[:, :, ::2] + grouped[:, :, 1::2]).max() <= SUM_LIMIT else ANY_INT8
 
 
 _PACKINGS: dict[Format, Callable[[Array, int, Isa], tuple[Array, Format]]] = {
     FP32: lambda matrices, run, isa: (matrices, FP32),
     INT16: _pack_int16,
-    INT8: _pack_int8,
+    INT8: partial(_pack_bytes, INT8),
+    MIXED_INT8: partial(_pack_bytes, MIXED_INT8),
 }

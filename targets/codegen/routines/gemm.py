@@ -11,14 +11,23 @@ from ilc.passes.ir import sizes
 from ilc.passes.ir.estimates import Estimate
 from ilc.passes.ir.parameters import Window
 from ilc.passes.ir.sizes import Dim, Shape
-from ilc.passes.quantization.rules import SUM_LIMIT
 from ilc.targets.codegen.emit.callbacks import NAME, call_text, gemm_callbacks, inline_epilogue
 from ilc.targets.codegen.emit.function import Context, Function
 from ilc.targets.codegen.ir import views
 from ilc.targets.codegen.ir.builder import Builder
-from ilc.targets.codegen.ir.formats import FP32, INT8, SCALED_INT16, Format, as_words, is_widened, words_in
+from ilc.targets.codegen.ir.formats import (
+    FP32,
+    INT8,
+    MIXED_INT8,
+    SCALED_INT16,
+    Format,
+    as_words,
+    is_widened,
+    schedules_of,
+    words_in,
+)
 from ilc.targets.codegen.ir.program import Rows, Scratch, Store
-from ilc.targets.codegen.ir.scalars import F32, I64, Buffer, Expr
+from ilc.targets.codegen.ir.scalars import F32, Buffer, Expr
 from ilc.targets.codegen.ir.views import View, view
 from ilc.targets.codegen.routines.loops import convolve_in_loops
 from ilc.targets.codegen.routines.selector import Candidate, Convolution, MatMul, proposes
@@ -55,6 +64,7 @@ class Gemm:
     turn: Dim | None  # of the loop in which it reads the same weights again and again
     length: Dim  # of each run as it lies: in floats if it rounds them, and otherwise in words
     room: Dim  # for its copy of each run, if it rounds or widens them
+    schedules: Buffer | None  # of MIXED_INT8
 
     header = "gemm.h"
 
@@ -63,7 +73,7 @@ class Gemm:
         return "integer " * self.format.is_integer + "product"
 
     def reads(self) -> list[Buffer]:
-        return [*self.rows.reads(), self.panels]
+        return [*self.rows.reads(), self.panels, *filter(None, [self.schedules])]
 
     def operations(self, store: Store) -> Dim:
         runs = store.shape[1] * self.rows.taps if self.real_runs is None else self.real_runs
@@ -88,6 +98,7 @@ class Gemm:
         copy = "round_rows" if self.format is SCALED_INT16 else "widen_rows"
         fields |= {"copy": copy, "length": self.length, "room": self.room} if self.room else {}
         fields |= {"zeros": self.rows.zeros} if self.real_runs is not None and self.rows.zeros else {}
+        fields |= {"schedules": self.schedules} if self.schedules else {}
         fields |= {} if self.turn is None else {"is_repeated": 1, "turn": self.turn}
         return call_text("run_gemm", "gemm", context, {"multiply": f"multiply_{microkernel}", **fields}, callbacks)
 
@@ -102,13 +113,16 @@ def _multiply(
     real_runs: Dim | None = None,
 ) -> None:
     """result[batch] = rows[batch] @ matrices[which(batch)]"""
-    length, units = rows.length, None
+    length, units, schedules = rows.length, None, None
     if format.per_word > 1:
         weights, run = matrices.constant, b.proven(rows.length, "its depth")
         assert weights is not None, "only float32 is packed as the model runs"
         if format is SCALED_INT16:
             matrices, units = round_weights(b, weights, run)
         else:
+            is_one_run = format is INT8 and len(weights) == rows.taps == 1
+            if is_one_run and (table := schedules_of(weights[0], b.isa)) is not None:
+                format, schedules = MIXED_INT8, b.buffer(table.dtype, table.size, table)
             words, format = as_words(format, weights, run, b.isa)
             matrices = b.constant(words)
         rows = replace(rows, length=words_in(run, format, b.isa))
@@ -122,7 +136,7 @@ def _multiply(
     )
     panels, each = pack_panels(b, matrices), depth * rounded_up(columns, b.isa)
     offset, turn = which(rows.counters[0]) * each, b.turn if panels.is_constant else None
-    routine = Gemm(rows, panels, offset, format, is_shallow, real_runs, turn, length, room)
+    routine = Gemm(rows, panels, offset, format, is_shallow, real_runs, turn, length, room, schedules)
     b.add_routine(routine, result, units and view(result.shape, lambda i: units[which(i[0]), i[2]]))
 
 
@@ -137,30 +151,8 @@ def _for_matmul(b: Builder, problem: MatMul) -> Iterator[Candidate]:
             yield Candidate("gemm-int16", cost, partial(_matmul, b, problem, SCALED_INT16), rounds=True)
 
 
-def _without_large_pairs(b: Builder, x: View, y: View) -> tuple[View, View]:
-    """The same sums, with each weight that could saturate beside its neighbour moved to a further row.
-
-    ONNX Runtime's quantizer leaves a few such pairs in most layers, and one would halve the whole layer's speed.
-    """
-    if (weights := y.constant) is None or weights.ndim != 2 or len(weights) % 2:
-        return x, y
-    moved = np.zeros_like(weights)
-    moved[1::2] = weights[1::2] * (np.abs(weights[::2].astype(np.int16) + weights[1::2]) > SUM_LIMIT)
-    if not 0 < len(rows := np.flatnonzero(moved.any(1))) <= len(weights) // 3:
-        return x, y
-    rows = np.pad(rows, (0, -(len(weights) + len(rows)) % INT8.per_word))  # with row 0, of which nothing moves
-    x, table, start = b.evaluated(x), b.buffer(I64, len(rows), rows), [0] * (x.rank - 1)
-    again = view((*x.shape[:-1], len(rows)), lambda i: x[(*i[:-1], sizes.lookup(table, i[-1], len(weights)))])
-    longer = b.empty(x.dtype, (*x.shape[:-1], len(weights) + len(rows)))
-    b.place(longer, x, [*start, 0])
-    b.place(longer, again, [*start, len(weights)])
-    return longer, b.constant(np.vstack([weights - moved, moved[rows]]))
-
-
 def _matmul(b: Builder, problem: MatMul, format: Format) -> View:
     x, y, shape = problem.x, problem.y, problem.shape
-    if format is INT8 and b.isa.dot == "pairs":
-        x, y = _without_large_pairs(b, x, y)
     batch, stacked, (depth, columns) = shape[:-2], y.shape[:-2], y.shape[-2:]
     # With one matrix for the whole batch, the batch is just more rows.
     outer = len(batch) if sizes.product(stacked) != 1 else 0
