@@ -143,6 +143,15 @@ RECIPES = {
             "yolo11n-obb",
         )
     },
+    **{
+        name: Recipe("architectures", (name,), "timm")
+        for name in (
+            *("r2plus1d", "raft-small", "faster-rcnn", "deberta-v3"),
+            *("conformer", "sam-decoder", "real-esrgan", "patch-tst"),
+        )
+    },
+    "mobilenet-v3-qoperator": Recipe("by_onnxruntime", ("qoperator",), source="mobilenet-v3-small"),
+    "gaussian-process": Recipe("tables", ("gaussian-process",)),
     "dinov2-small": Recipe("export", ("image", "facebook/dinov2-small")),
     "reranker": Recipe("by_optimum", ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification")),
     "reranker-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="reranker"),

@@ -24,6 +24,8 @@ from sklearn.ensemble import (
     RandomForestClassifier,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.mixture import GaussianMixture
 from sklearn.naive_bayes import GaussianNB
@@ -49,6 +51,12 @@ def of_numbers(model, classes: int, convert=None, rows: int = ROWS) -> ModelProt
     if convert:
         return convert(model, initial_types=[("X", FloatTensorType([None, FEATURES]))])
     return to_onnx(model, x[:1], target_opset={"": 21, "ai.onnx.ml": 3} if isinstance(model, IsolationForest) else None)
+
+
+def gaussian_process() -> ModelProto:
+    """In float64, as skl2onnx advises for this model."""
+    x = random.standard_normal((500, FEATURES))
+    return to_onnx(GaussianProcessRegressor(RBF(5), alpha=0.1, optimizer=None).fit(x, classes_of(x, 5)), x[:1])
 
 
 def one_hot() -> ModelProto:
@@ -95,6 +103,7 @@ MODELS = {
     "polynomial": partial(of_numbers, make_pipeline(PCA(10), PolynomialFeatures(), Ridge()), 5),
     "gaussian-mixture": partial(of_numbers, GaussianMixture(5, random_state=0), 5),
     "svr": partial(of_numbers, SVR(), 5, rows=1000),
+    "gaussian-process": gaussian_process,
     "one-hot": one_hot,
     "string-columns": string_columns,
     "tf-idf": tf_idf,

@@ -60,6 +60,17 @@ def _whisper_step(random: Generator) -> Feeds:
     } | past
 
 
+def _frames(random: Generator) -> Feeds:
+    first = random.uniform(-1, 1, (1, 3, 128, 160)).astype(np.float32)
+    return {"image1": first, "image2": np.roll(first, 3, axis=3)}
+
+
+def _clicks(random: Generator) -> Feeds:
+    points = random.uniform(0, 1024, (1, 1, 2, 2)).astype(np.float32)
+    seen = random.standard_normal((1, 256, 64, 64), np.float32)
+    return {"image_embeddings": seen, "input_points": points, "input_labels": np.array([[[1, 0]]])}
+
+
 def _words(numbers: np.ndarray) -> np.ndarray:
     return np.strings.add("word", numbers.astype(str)).astype(object)
 
@@ -102,6 +113,13 @@ ZOO: dict[str, dict[str, Call]] = {
         **dict.fromkeys(("alexnet", "regnet-x", "maxvit-t", "wide-resnet50"), image()),
         "whisper-base-encoder": floats("input_features", 1, 80, 3000),
         "lraspp-mobilenet": image(side=512),
+        "r2plus1d": floats("input", 1, 3, 4, 112, 112),
+        "raft-small": Call("2 frames of 128 x 160", _frames),
+        "faster-rcnn": image(side=320),
+        "deberta-v3": tokens(*_BERT[:2]),
+        "conformer": floats("input_features", 1, 250, 160),
+        "sam-decoder": Call("2 points", _clicks),
+        "real-esrgan": image(side=128),
     },
     "PyTorch, dynamo": dict.fromkeys(
         (
@@ -115,7 +133,8 @@ ZOO: dict[str, dict[str, Call]] = {
             "swin-v2-t",
         ),
         image(),
-    ),
+    )
+    | {"patch-tst": floats("past_values", 8, 512, 7)},
     "Ultralytics": dict.fromkeys(
         ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n", "yolov9t", "yolo11n-obb"),
         image("images", 640),
@@ -146,6 +165,7 @@ ZOO: dict[str, dict[str, Call]] = {
         **dict.fromkeys(("minilm-float16", "minilm-4-bit", "minilm-optimized", "e5-small-optimized"), tokens(*_BERT)),
         **dict.fromkeys(("e5-small-4-bit", "e5-small-dynamic", "reranker-float16"), tokens(*_BERT)),
         "resnet18-static": image("pixel_values"),
+        "mobilenet-v3-qoperator": image(),
         "reranker-dynamic": tokens(*_BERT),
         "distilbert-squad-dynamic": tokens(*_BERT[:2], vocabulary=28000),
         "bilstm-dynamic": tokens("input"),
@@ -162,6 +182,7 @@ ZOO: dict[str, dict[str, Call]] = {
             ("extra-trees", "linear-discriminant", "adaboost", "bagging", "polynomial", "gaussian-mixture", "svr"),
             _TABLE,
         ),
+        "gaussian-process": Call(f"{ROWS} x 30", lambda random: {"X": random.standard_normal((ROWS, 30))}),
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
