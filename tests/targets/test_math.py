@@ -44,6 +44,14 @@ def test_within_a_few_units_in_the_last_place(g, isa):
             np.testing.assert_allclose(found, f32(wanted[op]), rtol=6e-7, atol=1e-38, err_msg=op)
 
 
+@pytest.mark.parametrize("isa", RUNNABLE_ISAS)
+def test_sine_and_cosine_beside_their_zeros(g, isa):
+    x = f32(np.r_[np.arange(200_000), g.rng.integers(2**25, size=200_000)] * (np.pi / 2))
+    g.output(g.Sin(g.input("x", x)), g.Cos("x"))
+    wanted = [np.sin(x.astype(float)), np.cos(x.astype(float))]
+    np.testing.assert_allclose([*compiled(g, cpu=isa).run(g.feeds).values()], wanted, rtol=6e-7)
+
+
 def test_exact_powers_come_out_exact(g):
     g.output(g.Pow(g.given(f32([2, 10, 3, 16, -2])), g.given(f32([10, 6, 5, 0.5, 3])), out="y"))
     assert compiled(g).run(g.feeds)["y"].tolist() == [1024, 1e6, 243, 4, -8]

@@ -136,13 +136,14 @@ INLINE f64v quarter_turns_of(f32v x) {
   return quarters;
 }
 
-/* sin(x + quarter_turns * pi / 2). Below the limit, one product in float64 is accurate enough, and a third of the work. */
+/* sin(x + quarter_turns * pi / 2). Below the limit, two pieces of 2 / pi are enough, at a quarter of the work. */
 INLINE f32v sine(f32v x, int quarter_turns) {
-  const b8v is_large = ABS(x) > 240;
-  f64v quarters = CONVERT(x, f64v) * 0x1.45f306dc9c883p-1;
-  if (__builtin_expect(__builtin_reduce_or(is_large), 0)) quarters = select_f64(is_large, quarter_turns_of(x), quarters);
-  const f64v shifted = quarters + 0x1.8p52;
-  const f32v r = CONVERT((quarters - (shifted - 0x1.8p52)) * 1.5707963267948966, f32v);
+  const b8v is_large = ABS(x) > 0x1p24f;
+  f64v quarters = CONVERT(x, f64v) * 0x145f306dp-29, rest = CONVERT(x, f64v) * 0x1.9391054a7f09dp-30;
+  if (__builtin_expect(__builtin_reduce_or(is_large), 0))
+    quarters = select_f64(is_large, quarter_turns_of(x), quarters), rest = select_f64(is_large, 0, rest);
+  const f64v shifted = quarters + rest + 0x1.8p52;
+  const f32v r = CONVERT((quarters - (shifted - 0x1.8p52) + rest) * 1.5707963267948966, f32v);
   const f32v z = r * r;
   const f32v sin = r + r * z * POLYNOMIAL(f32, z, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6);
   const f32v cos = POLYNOMIAL(f32, z, -1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -1.f / 2, 1);

@@ -5,6 +5,9 @@
 
 #define TILE_COLUMNS (TILE_VECTORS * LANES)
 
+/* A MIXED_INT8 panel is one run, with a schedule: these, and then the first word of each step. See ir/formats.py. */
+enum { END_OF_SMALL, END_OF_PLAIN, SCHEDULE_HEAD };
+
 typedef struct {
   const word *const *rows; /* the run of tap t in row r is at rows[r * row_stride + t] + skip */
   i64 row_stride, taps, skip, depth;
@@ -18,7 +21,7 @@ typedef struct {
   int is_repeated;   /* in a loop, whose turns read the same weights */
   const f32 *units;  /* of row r at [r * unit_stride]. They make floats of the sums of SCALED_INT16: see int16.h */
   i64 unit_stride;
-  const u16 *schedule; /* of this panel, for MIXED_INT8: see `schedules_of` in ir/formats.py */
+  const u16 *schedule; /* with one, `depth` is the panel's whole depth */
 } tile_gemm;
 
 typedef void microkernel(int rows, int vectors, const tile_gemm *);
@@ -82,18 +85,18 @@ INLINE void multiply_by_twos(const format kind, const int first, const int rows,
     const word *run[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) run[r] = p->rows[(first + r) * p->row_stride + tap] + p->skip;
     i64 step = 0;
-    for (const i64 small = kind == SMALL_INT8 ? depth / 2 : schedule[0]; step < small; step++, ahead += ahead_step) {
+    for (const i64 small = kind == SMALL_INT8 ? depth / 2 : schedule[END_OF_SMALL]; step < small; step++, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
       if (REREADS) __builtin_prefetch(ahead + 64, 0, 2);
       if (!REREADS && !first && rows < ROWS_TOGETHER) __builtin_prefetch(ahead + half, 0, 2); /* no other rows will */
-      multiply_two_words(SMALL_INT8, rows, vectors, sums, run, panel, kind == SMALL_INT8 ? 2 * step : schedule[2 + step]);
+      multiply_two_words(SMALL_INT8, rows, vectors, sums, run, panel, kind == SMALL_INT8 ? 2 * step : schedule[SCHEDULE_HEAD + step]);
     }
     if (kind == SMALL_INT8) continue;
-    for (; step < schedule[1]; step++, ahead += ahead_step) {
+    for (; step < schedule[END_OF_PLAIN]; step++, ahead += ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
-      multiply_two_words(INT8, rows, vectors, sums, run, panel, schedule[2 + step]);
+      multiply_two_words(INT8, rows, vectors, sums, run, panel, schedule[SCHEDULE_HEAD + step]);
     }
-    for (; step < depth / 2; step++) multiply_two_words(ANY_INT8, rows, vectors, sums, run, panel, schedule[2 + step]);
+    for (; step < depth / 2; step++) multiply_two_words(ANY_INT8, rows, vectors, sums, run, panel, schedule[SCHEDULE_HEAD + step]);
   }
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++) store_i32(out + r * stride + v * LANES, sums[r][v], LANES);

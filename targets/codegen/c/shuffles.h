@@ -21,6 +21,20 @@ INLINE void transpose(f32v square[LANES]) {
   }
 }
 
+/* A cache line of floats, as `BLOCK_ROWS` in emit/function.py. */
+#define BLOCK_ROWS 16
+
+/* Lane i of vector n gets lines[i][n]. */
+static __attribute__((noinline)) void load_transposed(f32v to[BLOCK_ROWS], int count, const f32 *const lines[], int lanes) {
+  for (int first = 0; first < count; first += LANES) {
+    f32v square[LANES];
+    if (lanes == LANES && count - first >= LANES) UNROLLED for (int i = 0; i < LANES; i++) square[i] = load_f32(lines[i] + first, LANES);
+    else for (int i = 0; i < LANES; i++) square[i] = load_f32(lines[min(i, lanes - 1)] + first, min(count - first, LANES));
+    transpose(square);
+    UNROLLED for (int i = 0; i < LANES; i++) to[first + i] = square[i];
+  }
+}
+
 /* Lane i gets the sum of vector i. It overwrites the square. */
 INLINE f32v sums_of_lanes(f32v square[LANES]) {
   UNROLLED for (int half = LANES / 2; half; half /= 2)

@@ -108,7 +108,7 @@ INLINE b8v first_lanes(int lanes) { return lane_numbers() < lanes; }
   INLINE t##v larger_##t(t##v a, t##v b) { return a > b ? a : b; }                                 \
   INLINE t##v smaller_##t(t##v a, t##v b) { return a < b ? a : b; }                                \
   /* Bits, since clang would make a blend of a condition, for which a reduction then waits twice as long. */ \
-  INLINE t##v or_nan_##t(t##v x, t##v a) { return AS(t##v, AS(signed_t##v, x) | AS(signed_t##v, a) & a != a); } \
+  INLINE t##v or_nan_##t(t##v x, t##v a) { return AS(t##v, AS(signed_t##v, x) | (AS(signed_t##v, a) & (a != a))); } \
   INLINE t##v maximum_##t(t##v a, t##v b) { return or_nan_##t(larger_##t(a, b), a); }              \
   INLINE t##v minimum_##t(t##v a, t##v b) { return or_nan_##t(smaller_##t(a, b), a); }
 

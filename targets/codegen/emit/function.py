@@ -36,6 +36,7 @@ _OPERATORS = {
     "absolute": "__builtin_elementwise_abs({0})",
     "sqrt": "__builtin_elementwise_sqrt({0})",
 }
+BLOCK_ROWS = 16  # as in c/shuffles.h
 _SIZE_FUNCTIONS = {"div": "floor_div", "mod": "floor_mod", "min": "min", "max": "max", "broadcast": "broadcast_size"}
 
 
@@ -124,6 +125,22 @@ class Function:
             else f"{'UNROLLED ' * few}for (i64 {name} = {begin}; {name} < {end}; {name}++) {{"
         )
         self._scopes[-1].lines += [opening, *_indented(scope.lines), "})" if vector else "}"]
+
+    @contextmanager
+    def transposing_loop(self, counter: Atom, first: Dim, loads: Sequence[Expr]) -> Iterator[None]:
+        """Up to BLOCK_ROWS turns, in a vector loop. The loads run along the counter, and are transposed first."""
+        begin, end = self.size(first), self.size(sizes.minimum(first + BLOCK_ROWS, extent(counter)))
+        blocks = {load: f"b{next(self._numbers)}" for load in loads}
+        for load, block in blocks.items():
+            self.line(f"const f32 *{block}_lines[LANES];")
+            with self._each_lane(sizes.substitute(load.indices[0], {counter: first})) as (lane, position):
+                self.line(f"{block}_lines[{lane}] = &{self.pointer(load.detail)}[{position}];")
+            self.line(f"f32v {block}[BLOCK_ROWS];")
+            self.line(f"load_transposed({block}, {end} - ({begin}), {block}_lines, lanes);")
+        with self.loop(counter, begin, end) as name:
+            for load, block in blocks.items():
+                self._define(load, "const f32v", "v", f"{block}[{name} - ({begin})]")
+            yield
 
     def _define(self, key: object, c_type: str, prefix: str, text: str) -> str:
         name = self._scopes[-1].names[key] = f"{prefix}{next(self._numbers)}"
@@ -220,7 +237,7 @@ class Function:
         vector = self._scopes[-1].vector
         assert vector is not None
         first, counter = self.size(vector), sizes.index("lane", extent(vector))
-        with self.loop(counter, first, f"{first} + lanes") as name:
+        with self.loop(counter, first, f"{first} + lanes", few=True) as name:
             yield f"{name} - {first}", self.size(sizes.substitute(index, {vector: counter}))
 
     def _lane_by_lane(self, t: str, index: Dim, element: str) -> str:

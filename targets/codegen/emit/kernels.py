@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from ilc.passes.ir import sizes
 from ilc.passes.ir.sizes import Atom, Dim
 from ilc.targets.codegen.emit.callbacks import ENTRY, NAME, TASKS
-from ilc.targets.codegen.emit.function import Context, Function
+from ilc.targets.codegen.emit.function import BLOCK_ROWS, Context, Function
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.program import Kernel, Store
-from ilc.targets.codegen.ir.scalars import BOOL, Expr, extent
+from ilc.targets.codegen.ir.scalars import BOOL, F32, Expr, extent
 from ilc.targets.codegen.optimize.loops import reshape_loops
 
 # A longer innermost loop is cut into pieces, so that threads can share it.
 _PIECE = 4096
 _FEW_CHANNELS = (2, 3, 4)
+_TOO_FEW_TO_TRANSPOSE = 7
 # Roughly the vector instructions in a function of c/math.h; everything else counts as one.
 _MATH_COST = 20
 _MATH = ("atan", "cos", "erf", "exp", "expm1", "log", "log1p", "pow", "quotient", "sigmoid", "sin", "tanh")
@@ -44,6 +45,7 @@ class _Schedule:
     vector: Atom | None  # the innermost loop, if it runs over vectors
     piece: Atom | None = None  # the last shared counter, if the vector loop is cut up
     interleaved: Atom | None = None  # a few channels, written out inside the vector loop
+    transposed: tuple[Atom, Atom] | None = None  # a counter that runs inside the vector loop, and that of its blocks
 
 
 def _schedule(store: Store) -> _Schedule:
@@ -56,13 +58,24 @@ def _schedule(store: Store) -> _Schedule:
     if heads := [reduction for reduction in reductions if vector not in reduction.leaves]:
         split = min(max((i + 1 for i, c in enumerate(counters) if c in head.leaves), default=0) for head in heads)
         return _Schedule(counters[:split], counters[split:], vector)
-    channel = None
+    channel, transposed = None, None
     if counters and not reductions and _interleaves_planes(store, counters[-1], vector):
         vector, channel = counters.pop(), vector
+    elif not reductions and (row := next((c for c in reversed(counters) if _loads_along(store, c, vector)), None)):
+        transposed = row, sizes.index("block", sizes.ceil_divide(extent(row), BLOCK_ROWS))
+        counters[counters.index(row)] = transposed[1]
     if sizes.at_most(extent(vector), 2 * _PIECE):
-        return _Schedule(counters, [], vector, None, channel)
+        return _Schedule(counters, [], vector, None, channel, transposed)
     piece = sizes.index("piece", sizes.ceil_divide(extent(vector), _PIECE))
-    return _Schedule([*counters, piece], [], vector, piece, channel)
+    return _Schedule([*counters, piece], [], vector, piece, channel, transposed)
+
+
+def _loads_along(store: Store, row: Atom, vector: Atom) -> list[Expr]:
+    """The floats that lie in order along `row` and not across the lanes, if there are enough to transpose them."""
+    if any(sizes.at_most(extent(counter), _TOO_FEW_TO_TRANSPOSE) for counter in (row, vector)):
+        return []
+    floats = (x for x in scalars.loads(store.value) if x.dtype == F32 and sizes.stride(x.indices[0], row) == 1)
+    return [x for x in floats if sizes.stride(x.indices[0], vector) not in (0, 1)]
 
 
 def _interleaves_planes(store: Store, pixel: Atom, channel: Atom) -> bool:
@@ -74,12 +87,16 @@ def _interleaves_planes(store: Store, pixel: Atom, channel: Atom) -> bool:
     return is_tight and bool(planes) and all(sizes.stride(offset, pixel) == 1 for offset in planes)
 
 
+def _reshaped(store: Store, context: Context) -> Store:
+    indices = [store.offset, *scalars.indices_in(store.value)]
+    return store.substitute(*reshape_loops(store.counters, indices, context.lanes))
+
+
 def _loops(store: Store, context: Context) -> str:
     if any(expr.op == "running" for expr in scalars.walk(store.value)):
         schedule = _Schedule(list(store.counters[:-1]), [store.counters[-1]], None)
     else:
-        indices = [store.offset, *scalars.indices_in(store.value)]
-        store = store.substitute(*reshape_loops(store.counters, indices, context.lanes))
+        store = _reshaped(store, context)
         schedule = _schedule(store)
     shared, vector, piece = schedule.shared, schedule.vector, schedule.piece
 
@@ -97,6 +114,9 @@ def _loops(store: Store, context: Context) -> str:
             loops.enter_context(tasks.loop(vector, tasks.size(begin), tasks.size(end), vector=True))
         elif vector:
             loops.enter_context(tasks.loop(vector, vector=True))
+        if vector and schedule.transposed:
+            row, block = schedule.transposed
+            loops.enter_context(tasks.transposing_loop(row, block * BLOCK_ROWS, _loads_along(store, row, vector)))
         if schedule.interleaved:
             tasks.interleave(store, schedule.interleaved)
         else:
@@ -111,7 +131,7 @@ def _loops(store: Store, context: Context) -> str:
 
 
 def _in_order(store: Store, context: Context) -> str:
-    function = Function(context, store.buffer)
+    function, store = Function(context, store.buffer), _reshaped(store, context)
     with ExitStack() as loops:
         for counter in store.counters:
             is_run = counter is store.counters[-1] and sizes.stride(store.offset, counter) == 1

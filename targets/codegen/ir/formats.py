@@ -48,9 +48,10 @@ ANY_INT8, SMALL_INT8 = Format("any_int8", "int8", 4, I32), Format("small_int8", 
 MIXED_INT8 = Format("mixed_int8", "int8", 4, I32)  # each pair of words is taken as its own weights allow
 INT8_AS_FP32 = Format("fp32", "int8", 1, I32)
 
-# In multiplications, for two words of SMALL_INT8, INT8 and ANY_INT8 weights: within a MIXED_INT8 panel; and where a
-# whole matrix has that format, less what following a schedule costs on Zen 3.
-_STEP_COSTS, _UNMIXED_COSTS = np.array([3, 4, 8]), (2.8, 3.7, 4.7)
+# The multiplications in one step of a MIXED_INT8 panel, where its weights are SMALL_INT8, INT8 and ANY_INT8.
+_STEP_COSTS = np.array([3, 4, 8])
+# The mean of those below which mixing beats having that format throughout, on Zen 3.
+_BREAK_EVEN = (2.8, 3.7, 4.7)
 
 _BY_TYPES = {(F32, F32): FP32, (U8, I8): INT8}
 
@@ -84,10 +85,13 @@ def schedules_of(matrix: Array, isa: Isa) -> Array | None:
     if isa.dot != "pairs" or depth % 8 or not 0 < depth // 4 < 1 << 16 or not columns:
         return None
     wide, starts = matrix.astype(np.int16), np.arange(0, columns, isa.tile_columns)
-    sums = largest_sums(wide, 0), np.abs(wide[::2] + wide[1::2])
-    peaks = [np.maximum.reduceat(each.reshape(depth // 8, -1, columns).max(1), starts, 1).T for each in sums]
-    kinds = np.greater(peaks, SUM_LIMIT).sum(0)
-    if _STEP_COSTS[kinds].mean() >= _UNMIXED_COSTS[kinds.max()]:
+
+    def may_saturate(sums: Array) -> Array:
+        """[panel, step]"""
+        return np.maximum.reduceat(sums.reshape(depth // 8, -1, columns).max(1), starts, 1).T > SUM_LIMIT
+
+    kinds = np.select([may_saturate(np.abs(wide[::2] + wide[1::2])), may_saturate(largest_sums(wide, 0))], [2, 1], 0)
+    if _STEP_COSTS[kinds].mean() >= _BREAK_EVEN[kinds.max()]:
         return None
     ends = [(kinds <= kind).sum(1) for kind in (0, 1)]
     return np.column_stack([*ends, 2 * kinds.argsort(1, kind="stable")]).astype(np.uint16)

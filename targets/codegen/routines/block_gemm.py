@@ -224,8 +224,9 @@ def _is_in_blocks(product: Node) -> bool:
 def _lower(b: Builder, problem: MatMul, weights: BlockWeights, passes: int) -> View:
     # See DOT_OF_ZEROS_COUNTS in c/dot.h.
     factor = 1 if weights.heading == _SCALES_AND_ZEROS else int(weights.shifts) + 128 * (b.isa.dot == "signed")
-    rows = (_rounded_rows if passes == 1 else _rows_in_16_bits)(b, problem.x, factor)
-    result = b.empty(F32, (1, sizes.product(problem.shape[:-1]), problem.shape[-1]))
+    count = sizes.product(problem.shape[:-1])
+    rows = _rounded_rows(b, problem.x, factor) if passes == 1 else _rows_in_16_bits(b, problem.x, factor, count)
+    result = b.empty(F32, (1, count, problem.shape[-1]))
     b.add_routine(BlockGemm(*rows, _panels(b, weights), weights, passes), result)
     return views.stored_in(result.element.detail, problem.shape)
 
@@ -247,24 +248,14 @@ def _rounded_rows(b: Builder, x: View, factor: int) -> tuple[Buffer, Buffer, Buf
     return dense.element.detail, scales, b.store(starts, range(len(shape))).element.detail
 
 
-def _rows_in_16_bits(b: Builder, x: View, factor: int) -> tuple[Buffer, Buffer, Buffer]:
-    blocks = sizes.product(x.shape[:-1]) * (x.shape[-1] // BLOCK)
+def _rows_in_16_bits(b: Builder, x: View, factor: int, rows: Dim) -> tuple[Buffer, Buffer, Buffer]:
+    """`rows` is the GEMM's own count, which decides the layout."""
+    blocks = rows * (x.shape[-1] // BLOCK)
     quants, scales, starts = b.empty(I8, (blocks, 2 * BLOCK)), b.empty(F32, (blocks,)), b.empty(I32, (blocks,))
     for written in (scales, starts):
         reserve(b, written.element.detail)
-    call(
-        b,
-        "quantize_block",
-        quants,
-        blocks,
-        blocks * BLOCK,
-        scales,
-        starts,
-        x,
-        factor,
-        sizes.product(x.shape[:-1]),
-        header=BlockGemm.header,
-    )
+    arguments = scales, starts, x, factor, rows
+    call(b, "quantize_block", quants, blocks, blocks * BLOCK, *arguments, header=BlockGemm.header)
     return quants.element.detail, scales.element.detail, starts.element.detail
 
 

@@ -212,13 +212,19 @@ def positions(b: Builder, indices: View, length: Dim, from_the_end: bool = True)
     if known is not None and isinstance(length, int) and ((-length * from_the_end <= known) & (known < length)).all():
         whole = known.astype(I64) % max(length, 1)
         return views.stored_in(b.buffer(I64, whole.size, whole), indices.shape)
-    value, end = cast(indices.element, I64), size(length)
+    # PyTorch expands indices to the whole shape. Checking each once also leaves the readers' inner loops contiguous.
+    varies = [views.varies_along(indices, [axis]) for axis in range(indices.rank)]
+    few = tuple(n if is_needed else sizes.minimum(n, 1) for n, is_needed in zip(indices.shape, varies, strict=True))
+    value, end = cast(indices[views.own_index(few)], I64), size(length)
     fault = Fault(
         f"{b.node} got an index out of range{_origins(b.node.inputs[-1 if b.node.op == 'TensorScatter' else 1])}",
         ": %lld, for an axis of size %lld",
     )
     value = scalars.check(value, (value >= (-end if from_the_end else 0)) & (value < end), fault, length)
-    return b.store(View(indices.shape, select(value < 0, value + end, value)))
+    checked = b.store(View(few, select(value < 0, value + end, value)))
+    return view(
+        indices.shape, lambda i: checked[[place * is_needed for place, is_needed in zip(i, varies, strict=True)]]
+    )
 
 
 def positions_by_axis(b: Builder, indices: View, lengths: Shape) -> list[View]:
@@ -248,7 +254,9 @@ def _gather(b: Builder, x: View, indices: View, axis: int = 0) -> View:
 @operator("GatherElements")
 def _gather_elements(b: Builder, x: View, indices: View, axis: int = 0) -> View:
     checked = positions(b, indices, x.shape[axis])
-    return view(b.shape, lambda i: x[replaced(i, axis % x.rank, position_at(checked, i, x.shape[axis]))])
+    result = view(b.shape, lambda i: x[replaced(i, axis % x.rank, position_at(checked, i, x.shape[axis]))])
+    # A reader that went across the rows would miss the cache at each element, in x and in the indices.
+    return b.store(result, range(x.rank)) if axis % x.rank == x.rank - 1 else result
 
 
 @operator("GatherND")

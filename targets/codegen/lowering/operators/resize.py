@@ -82,7 +82,7 @@ def _resize(
     inputs, x, order = b.node.inputs, b.evaluated(x), views.memory_order(x, b.shape)
     resized = parameters.resized(inputs[0], inputs[2] if scales else None, inputs[3] if wanted else None, b.node.attrs)
     ratios = [cast(wanted[[n]], F32) / _float(x.shape[axis]) for n, axis in enumerate(resized)] if wanted else []
-    within, is_broadcast = scalars.TRUE, True
+    within, is_resampled = scalars.TRUE, False
     if all(
         user.kind == "ilc.Output" for user in b.node.outputs[0].users
     ):  # so that the larger tensor is not transposed
@@ -103,7 +103,7 @@ def _resize(
         if x.shape[axis] == 1 and not crops:  # as after global pooling. Every tap reads the one element
             x = views.expanded(x, replaced(x.shape, axis, length))
             continue
-        is_broadcast = False
+        is_resampled = True
         place, new = _float(views.own_index((length,))[0]), _float(length)
         if crops:
             start, end = (cast(roi[[number + n * len(resized)]], F32) if roi else constant(n, F32) for n in (0, 1))
@@ -124,7 +124,7 @@ def _resize(
             squeeze = minimum(1, scale) if antialias else None
             x = x if is_cheap(x) else b.store(x, order)  # one axis at a time, since each multiplies the reads
             x = _interpolate(b, x, axis, View((length,), source), mode, squeeze, cubic_coeff_a, bool(exclude_outside))
-    if is_broadcast:
+    if not is_resampled:
         return x
     return b.store(View(b.shape, select(within, x.element, extrapolation_value) if crops else x.element), order)
 

@@ -22,8 +22,18 @@ def write_in_order(b: Builder, counters: Sequence[Atom], target: Expr, value: Ex
     b.add(Store(tuple(counters), target.detail, target.indices[0], value), in_order=True)
 
 
-def _updated(b: Builder, x: View, counters: Sequence[Atom], index: Shape, update: Expr, op: str | None = None) -> View:
-    result = views.stored_in(b.copy(x), x.shape)
+def _updated(
+    b: Builder,
+    x: View,
+    counters: Sequence[Atom],
+    index: Shape,
+    update: Expr,
+    op: str | None = None,
+    order: Sequence[int] | None = None,
+) -> View:
+    """`order` is that of the result's axes in memory, and of the loops."""
+    b.write(result := b.empty(x.dtype, x.shape, order), x)
+    counters = [counters[axis] for axis in order] if order else counters
     write_in_order(b, counters, result[index], apply(op, result[index], update) if op else update)
     return result
 
@@ -40,10 +50,12 @@ def _scatter(b: Builder, x: View, indices: View, updates: View, axis: int = 0, r
         outer, checked = indices.rank - 1, positions_by_axis(b, indices, x.shape)
         places = (position_at(part, counters[:outer], n) for part, n in zip(checked, x.shape, strict=False))
         index = (*places, *counters[outer:])
-    update = b.evaluated(updates)[counters]
+    updates = b.evaluated(updates)
+    # Only the elements along one axis can collide, so the others may be taken in the order in which they lie.
+    update, order = updates[counters], views.memory_order(updates) if b.node.op == "ScatterElements" else None
     if reduction != "mean":
         op = {"add": "maximum", "mul": "minimum"}.get(reduction, op) if x.dtype == BOOL else op
-        return _updated(b, x, counters, index, update, op)
+        return _updated(b, x, counters, index, update, op, order)
     wide = F64 if x.dtype.kind == "f" else I64
     one, start = constant(1, wide), View(x.shape, cast(x.element, wide))
     totals = _updated(b, start, counters, index, cast(update, wide), op).element

@@ -1,6 +1,7 @@
 /* GEMMs of integer rows and the weights of blocks.h, where both have a scale for each block of the depth.
  *
- * A row's block is 8-bit values, or 16-bit ones in two passes: their high bytes and then their low ones, both signed. */
+ * A row's block is 8-bit values, or 16-bit ones in two passes: their high bytes and then their low ones, both signed.
+ * Where `unpacks` holds for the count of rows, 16-bit values lie as blocks_int16.h wants them instead. */
 #pragma once
 #include "blocks.h"
 #include "blocks_int16.h"

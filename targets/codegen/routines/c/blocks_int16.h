@@ -55,7 +55,8 @@ INLINE void multiply_unpacked(const int has_zeros, const int rows, const block_g
 }
 
 #define UNPACKED_CASE(r) \
-  if (rows == r) multiply_unpacked(form.heading == SCALES_AND_ZEROS, r, p, own, own->totals + row - first, row * p->blocks + block, count);
+  if (rows == r) multiply_unpacked(form.heading == SCALES_AND_ZEROS, r, p, own, own->totals + row - first, at, count); \
+  else
 
 INLINE void unpacking_tasks(const block_form form, const block_gemm *p, i64 begin, i64 end, unpacked_room *own) {
   const i64 panels = ceil_div(p->columns, PANEL_COLUMNS), words = words_in_block(form);
@@ -69,8 +70,9 @@ INLINE void unpacking_tasks(const block_form form, const block_gemm *p, i64 begi
       const char *ahead = (const char *)panel;
       for (i64 row = first, rows, left = tiles; left; left--, row += rows) {
         for (const char *const stop = ahead + ahead_step; ahead < stop; ahead += 64) __builtin_prefetch(ahead, 0, 2);
+        const i64 at = row * p->blocks + block;
         rows = ceil_div(past - row, left);
-        UNPACKED_CASE(4) UNPACKED_CASE(5) UNPACKED_CASE(6)
+        UNPACKED_CASE(4) UNPACKED_CASE(5) UNPACKED_CASE(6) __builtin_trap();
       }
     }
     p->finish(p->job, (tile){(f32 *)own->totals, PANEL_COLUMNS, 0, first, past - first, column, min(PANEL_COLUMNS, p->columns - column)});

@@ -52,7 +52,7 @@ typedef struct {
 static i64 gemm_scratch(i64 taps, i64 room) { return sizeof(gemm_room) + MACROTILE_ROWS * taps * (room * sizeof(f32) + sizeof(f32 *)); }
 
 INLINE const u16 *schedule_at(const u16 *schedules, i64 depth, i64 column) {
-  return schedules ? schedules + column / TILE_COLUMNS * (2 + depth / 2) : 0;
+  return schedules ? schedules + column / TILE_COLUMNS * (SCHEDULE_HEAD + depth / 2) : 0;
 }
 
 /* `where` gives the macrotile's rows and the panel's columns. */
@@ -97,6 +97,7 @@ static void multiply_macrotile(const gemm *p, const word *const *rows, const f32
 static void multiply_real_rows(const gemm *p, const word *const *rows, const f32 *units, const word *panel, f32 *sums, tile where) {
   const int vectors = ceil_div(where.columns, LANES);
   tile_gemm t = {.row_stride = p->taps, .taps = 1, .panel = panel, .sums_stride = TILE_COLUMNS, .resume = 1, .unit_stride = 1};
+  t.schedule = schedule_at(p->schedules, p->depth, where.column);
   for (i64 at = 0; at < where.rows * TILE_COLUMNS; at += LANES) store_f32(sums + at, 0, LANES);
   for (i64 tap = 0; tap < p->taps; tap++) {
     i64 real = 0;
@@ -122,7 +123,8 @@ INLINE void settle_rows(const format kind, const i64 columns, tile_function sett
                         i64 batch, i64 row) {
   f32 sums[TILE_ROWS * TILE_COLUMNS];
   const i64 rest = columns % TILE_COLUMNS;
-  tile_gemm t = {given->rows, given->taps, given->taps, 0, given->depth, given->panel, sums, TILE_COLUMNS, .units = given->units, 1, given->schedule};
+  tile_gemm t = {.rows = given->rows, .row_stride = given->taps, .taps = given->taps, .depth = given->depth, .panel = given->panel,
+                 .sums = sums, .sums_stride = TILE_COLUMNS, .units = given->units, .unit_stride = 1, .schedule = given->schedule};
   for (i64 column = 0; column < columns - rest; column += TILE_COLUMNS) {
     multiply_tile_of(kind, TILE_ROWS, TILE_VECTORS, 0, &t);
     settle(job, (tile){sums, TILE_COLUMNS, batch, row, TILE_ROWS, column, TILE_COLUMNS});
@@ -148,7 +150,8 @@ static void multiply_whole_rows(const gemm *p, const word *const *rows, const f3
       continue;
     }
     for (i64 column = 0; column < room; column += TILE_COLUMNS) {
-      t.panel = weights + column * p->taps * p->depth, t.schedule = schedule_at(p->schedules, p->depth, column), t.sums = sums + (row - where.row) * room + column;
+      t.panel = weights + column * p->taps * p->depth, t.sums = sums + (row - where.row) * room + column;
+      t.schedule = schedule_at(p->schedules, p->depth, column);
       p->multiply(count, min(TILE_COLUMNS, room - column) / LANES, &t);
     }
     where.rows = (row += count) - where.row;
@@ -174,10 +177,12 @@ static void repeated_gemv_tasks(const void *context, i64 begin, i64 end, void *s
   const tile where = {own->sums, past - first, 0, p->job->first_pixel, 1, first, past - first};
   const word *weights = p->weights(p->job, 0);
   locate_macrotile(p, own, 0, where);
-  tile_gemm t = {own->rows, p->taps, p->taps, .depth = p->depth, .ahead = scratch, .is_repeated = 1, .units = own->units};
+  tile_gemm t = {.rows = own->rows, .row_stride = p->taps, .taps = p->taps, .depth = p->depth, .is_repeated = 1, .units = own->units};
+  t.ahead = scratch; /* which is in the cache already, so that nothing is fetched */
   for (i64 step = begin; step < end; step++) {
     const i64 column = task_in_turn(p, begin, end, step) * TILE_COLUMNS;
-    t.panel = weights + column * p->taps * p->depth, t.schedule = schedule_at(p->schedules, p->depth, column), t.sums = own->sums + column - first;
+    t.panel = weights + column * p->taps * p->depth, t.sums = own->sums + column - first;
+    t.schedule = schedule_at(p->schedules, p->depth, column);
     p->multiply(1, ceil_div(min(TILE_COLUMNS, past - column), LANES), &t);
   }
   p->finish(p->job, where);
@@ -193,7 +198,8 @@ static void gemm_tasks(const void *context, i64 begin, i64 end, void *scratch) {
     const tile where = {0, 0, batch, row, min(p->macrotile_rows, p->rows - done), column, min(TILE_COLUMNS, p->columns - column)};
     locate_macrotile(p, own, macrotile, where);
     const word *weights = p->weights(p->job, batch) + column * p->taps * p->depth;
-    (p->by_rows ? multiply_whole_rows : p->zeros ? multiply_real_rows : multiply_macrotile)(p, own->rows, own->units, weights, own->sums, where);
+    const __auto_type multiply = p->by_rows ? multiply_whole_rows : p->zeros ? multiply_real_rows : multiply_macrotile;
+    multiply(p, own->rows, own->units, weights, own->sums, where);
   }
 }
 
@@ -202,7 +208,8 @@ static __attribute__((noinline)) void run_gemm(gemm p) {
   if (!p.batches || !p.rows || !p.columns) return;
   const i64 tiles = ceil_div(p.rows, TILE_ROWS), threads = threads_of(p.job);
   const i64 weight_bytes = p.taps * p.depth * p.columns * sizeof(word), shares = ceil_div(threads, p.batches);
-  p.by_rows = weight_bytes <= NEAR_BYTES && p.rows >= OWN_ROWS * shares && p.columns * (TILE_ROWS + 1) <= MACROTILE_ROWS * TILE_COLUMNS;
+  const int rows_fit = round_up(p.columns, LANES) * TILE_ROWS + FINISHED_TOGETHER <= MACROTILE_ROWS * TILE_COLUMNS;
+  p.by_rows = weight_bytes <= NEAR_BYTES && p.rows >= OWN_ROWS * shares && rows_fit;
   p.is_repeated &= tiles == 1 && weight_bytes <= REPEATED_BYTES;
   p.panels = p.by_rows ? 1 : ceil_div(p.columns, TILE_COLUMNS);
   const i64 near_rows = NEAR_BYTES / max(p.taps * p.depth * sizeof(word), 1);
@@ -214,7 +221,8 @@ static __attribute__((noinline)) void run_gemm(gemm p) {
     p.macrotiles++;
   p.macrotile_rows = ceil_div(tiles, p.macrotiles) * TILE_ROWS;
   p.macrotiles = ceil_div(p.rows, p.macrotile_rows);
-  /* A chunk is whole taps, or an even part of one. It does not depend on the threads, so neither does the result. */
+  /* A chunk is whole taps, or an even part of one. It does not depend on the threads, so neither does the result.
+   * A schedule covers the whole depth. */
   p.chunk_taps = max(1, min(p.taps, CHUNK_DEPTH / max(p.depth, 1)));
   p.chunk_depth = p.depth > CHUNK_DEPTH && !p.schedules ? round_up(ceil_div(p.depth, ceil_div(p.depth, CHUNK_DEPTH)), 2) : p.depth;
   const i64 work = p.batches * max(p.rows, TILE_ROWS) * ceil_div(p.columns, LANES) * p.taps * p.depth;

@@ -173,22 +173,25 @@ static void pool_region(const job *job, i64 task, f32 *y, const f32 *x, const f3
   const samples down = samples_of(region[1], region[3], task / columns % rows, rows, ratio);
   const samples across = samples_of(region[0], region[2], task % columns, columns, ratio);
   x += images[task / (rows * columns)] * height * width * channels;
-  FOR_VECTORS(c, 0, channels, {
-    f32v total = takes_peak && down.count && across.count ? -__builtin_inff() : 0;
-    for (i64 i = 0; i < down.count; i++)
-      for (i64 j = 0; j < across.count; j++) {
-        i64 row[2], column[2];
-        f32 v, u;
-        const int inside = neighbours(down.first + i * down.step, height, row, &v) &&
-                           neighbours(across.first + j * across.step, width, column, &u);
-        for (int corner = 0; corner < 4; corner++) {
+  y += task * channels;
+  FOR_VECTORS(c, 0, channels, store_f32(y + c, takes_peak && down.count && across.count ? -__builtin_inff() : 0, lanes);)
+  for (i64 i = 0; i < down.count; i++)
+    for (i64 j = 0; j < across.count; j++) {
+      i64 row[2] = {0}, column[2] = {0};
+      f32 v = 0, u = 0;
+      const int inside = neighbours(down.first + i * down.step, height, row, &v) &&
+                         neighbours(across.first + j * across.step, width, column, &u);
+      FOR_VECTORS(c, 0, channels, {
+        f32v total = load_f32(y + c, lanes);
+        UNROLLED for (int corner = 0; corner < 4; corner++) {
           f32v term = 0;
           if (inside)
             term = load_f32(x + (row[corner / 2] * width + column[corner % 2]) * channels + c, lanes) *
                    ((corner / 2 ? v : 1 - v) * (corner % 2 ? u : 1 - u));
           total = takes_peak ? maximum_f32(total, term) : total + term;
         }
-      }
-    store_f32(y + task * channels + c, takes_peak ? total : total / (f32)max(down.count * across.count, 1), lanes);
-  })
+        store_f32(y + c, total, lanes);
+      })
+    }
+  if (!takes_peak) FOR_VECTORS(c, 0, channels, store_f32(y + c, load_f32(y + c, lanes) / (f32)max(down.count * across.count, 1), lanes);)
 }
