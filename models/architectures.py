@@ -1,4 +1,4 @@
-"""Export networks for video, motion, sound, prompts and series, each with its own inputs. The weights are random."""
+"""Export networks that each have inputs of their own: video, sound, prompts, series. The weights are random."""
 
 import sys
 from collections.abc import Callable
@@ -51,8 +51,7 @@ def deberta() -> Network:
     relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
     shared = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
     config = transformers.DebertaV2Config(num_hidden_layers=6, **sizes, **relative, **shared)
-    tokens = {"input_ids": torch.full((2, 16), 1000), "attention_mask": torch.ones(2, 16).tril(14).long()}
-    return Network(transformers.DebertaV2Model(config), tokens, {0: "batch", 1: "sequence"}, "last_hidden_state")
+    return of_tokens(transformers.DebertaV2Model(config), "last_hidden_state")
 
 
 def conformer() -> Network:
@@ -87,6 +86,46 @@ def forecaster() -> Network:
     return Network(model, {"past_values": torch.randn(2, 512, 7)}, output="prediction_outputs", dynamo=True)
 
 
+def of_images(model: torch.nn.Module, side: int, output: str, dynamo: bool = False) -> Network:
+    images = torch.randn(2, 3, side, side)
+    return Network(settle(model, images), {"pixel_values": images}, output=output, dynamo=dynamo)
+
+
+def of_tokens(model: torch.nn.Module, output: str, dynamo: bool = False) -> Network:
+    tokens = {"input_ids": torch.full((2, 16), 1000), "attention_mask": torch.ones(2, 16).tril(14).long()}
+    return Network(model, tokens, {0: "batch", 1: "sequence"}, output, dynamo)
+
+
+def named(kind: str, head: str = "Model", **settings: object) -> torch.nn.Module:
+    """One of transformers' models, with its default sizes but for these."""
+    return getattr(transformers, kind + head)(getattr(transformers, f"{kind}Config")(**settings))
+
+
+def real_time_detector() -> Network:
+    """RT-DETR on a ResNet-18."""
+    stages = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "out_indices": [2, 3, 4]}
+    sizes = {"encoder_in_channels": [128, 256, 512], "hidden_expansion": 0.5, "decoder_layers": 3, "num_labels": 80}
+    model = named("RTDetr", "ForObjectDetection", backbone_config=transformers.RTDetrResNetConfig(**stages), **sizes)
+    return of_images(model, 320, "pred_boxes")
+
+
+def codec() -> Network:
+    """EnCodec's decoder."""
+    frames = {"input": torch.randn(2, 128, 75)}
+    return Network(named("Encodec").decoder, frames, {0: "batch", 2: "frames"})
+
+
+def restorer() -> Network:
+    """Swin2SR's lightweight network."""
+    sizes = {"embed_dim": 60, "depths": [6] * 4, "num_heads": [6] * 4, "upsampler": "pixelshuffledirect"}
+    return of_images(named("Swin2SR", "ForImageSuperResolution", **sizes), 64, "reconstruction")
+
+
+def modern_bert() -> Network:
+    sizes = {"hidden_size": 384, "intermediate_size": 576, "num_attention_heads": 6, "num_hidden_layers": 10}
+    return of_tokens(named("ModernBert", **sizes), "last_hidden_state", dynamo=True)
+
+
 NETWORKS: dict[str, Callable[[], Network]] = {
     "r2plus1d": video,
     "raft-small": optical_flow,
@@ -96,6 +135,15 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "sam-decoder": mask_decoder,
     "real-esrgan": super_resolution,
     "patch-tst": forecaster,
+    "mobilevit": lambda: of_images(named("MobileViT", "ForImageClassification", num_labels=1000), 256, "logits"),
+    "segformer": lambda: of_images(named("Segformer", "ForSemanticSegmentation", num_labels=150), 512, "logits"),
+    "depth-anything": lambda: of_images(named("DepthAnything", "ForDepthEstimation"), 266, "predicted_depth"),
+    "rt-detr": real_time_detector,
+    "swin2sr": restorer,
+    "encodec-decoder": codec,
+    "clip-text": lambda: of_tokens(named("CLIPText", "ModelWithProjection"), "text_embeds"),
+    "mobilebert": lambda: of_tokens(named("MobileBert", initializer_range=0.05), "last_hidden_state"),
+    "modernbert": modern_bert,
 }
 
 

@@ -148,10 +148,12 @@ RECIPES = {
         for name in (
             *("r2plus1d", "raft-small", "faster-rcnn", "deberta-v3"),
             *("conformer", "sam-decoder", "real-esrgan", "patch-tst"),
+            *("mobilevit", "segformer", "depth-anything", "rt-detr", "swin2sr"),
+            *("encodec-decoder", "clip-text", "mobilebert", "modernbert"),
         )
     },
     "mobilenet-v3-qoperator": Recipe("by_onnxruntime", ("qoperator",), source="mobilenet-v3-small"),
-    "gaussian-process": Recipe("tables", ("gaussian-process",)),
+    **{name: Recipe("tables", (name,)) for name in ("gaussian-process", "stacking")},
     "dinov2-small": Recipe("export", ("image", "facebook/dinov2-small")),
     "reranker": Recipe("by_optimum", ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification")),
     "reranker-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="reranker"),

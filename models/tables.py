@@ -22,6 +22,7 @@ from sklearn.ensemble import (
     GradientBoostingClassifier,
     IsolationForest,
     RandomForestClassifier,
+    StackingClassifier,
 )
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.gaussian_process import GaussianProcessRegressor
@@ -104,6 +105,11 @@ MODELS = {
     "gaussian-mixture": partial(of_numbers, GaussianMixture(5, random_state=0), 5),
     "svr": partial(of_numbers, SVR(), 5, rows=1000),
     "gaussian-process": gaussian_process,
+    "stacking": partial(
+        of_numbers,
+        StackingClassifier([("trees", RandomForestClassifier(20, random_state=0)), ("bayes", GaussianNB())]),
+        3,
+    ),
     "one-hot": one_hot,
     "string-columns": string_columns,
     "tf-idf": tf_idf,

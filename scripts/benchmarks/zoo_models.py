@@ -26,12 +26,12 @@ def image(name: str = "input", side: int = 224) -> Call:
     return floats(name, 1, 3, side, side)
 
 
-def tokens(*names: str, dtype: type = np.int64, vocabulary: int = 30000) -> Call:
+def tokens(*names: str, dtype: type = np.int64, vocabulary: int = 30000, count: int = 128) -> Call:
     def feeds(random: Generator) -> Feeds:
-        values = random.integers(1000, vocabulary, (1, 128)), np.ones((1, 128)), np.zeros((1, 128))
+        values = random.integers(1000, vocabulary, (1, count)), np.ones((1, count)), np.zeros((1, count))
         return {name: x.astype(dtype) for name, x in zip(names, values, strict=False)}
 
-    return Call("128 tokens", feeds)
+    return Call(f"{count} tokens", feeds)
 
 
 def _piper(random: Generator) -> Feeds:
@@ -120,6 +120,14 @@ ZOO: dict[str, dict[str, Call]] = {
         "conformer": floats("input_features", 1, 250, 160),
         "sam-decoder": Call("2 points", _clicks),
         "real-esrgan": image(side=128),
+        "mobilevit": image("pixel_values", 256),
+        "segformer": image("pixel_values", 512),
+        "depth-anything": image("pixel_values", 266),
+        "rt-detr": image("pixel_values", 320),
+        "swin2sr": image("pixel_values", 64),
+        "encodec-decoder": floats("input", 1, 128, 150),
+        "clip-text": tokens(*_BERT[:2], count=77),
+        "mobilebert": tokens(*_BERT[:2]),
     },
     "PyTorch, dynamo": dict.fromkeys(
         (
@@ -134,7 +142,7 @@ ZOO: dict[str, dict[str, Call]] = {
         ),
         image(),
     )
-    | {"patch-tst": floats("past_values", 8, 512, 7)},
+    | {"patch-tst": floats("past_values", 8, 512, 7), "modernbert": tokens(*_BERT[:2])},
     "Ultralytics": dict.fromkeys(
         ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n", "yolov9t", "yolo11n-obb"),
         image("images", 640),
@@ -183,6 +191,7 @@ ZOO: dict[str, dict[str, Call]] = {
             _TABLE,
         ),
         "gaussian-process": Call(f"{ROWS} x 30", lambda random: {"X": random.standard_normal((ROWS, 30))}),
+        "stacking": _TABLE,
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
