@@ -142,7 +142,7 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "swin2sr": restorer,
     "encodec-decoder": codec,
     "clip-text": lambda: of_tokens(named("CLIPText", "ModelWithProjection"), "text_embeds"),
-    "mobilebert": lambda: of_tokens(named("MobileBert", initializer_range=0.05), "last_hidden_state"),
+    "mobilebert": lambda: of_tokens(named("MobileBert"), "last_hidden_state"),
     "modernbert": modern_bert,
 }
 

@@ -3,7 +3,7 @@ unknowns, which generated code reads as it runs. The graph itself does not chang
 """
 
 from ilc.passes.ir import parameters
-from ilc.passes.ir.graph import Graph, Tensor
+from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import RESHAPES, made_by
 from ilc.passes.ir.sizes import MAX_DIMENSION
 from ilc.passes.shapes.inference import infer, is_followed, name_elements
@@ -22,12 +22,12 @@ def run(graph: Graph) -> int:
     return measured
 
 
-def _measure(graph: Graph, tensor: Tensor, depth: int = 8) -> int:
+def _measure(graph: Graph, tensor: Tensor, depth: int = 12) -> int:
     """Back through what merely gathers values, so that those which are known stay so."""
     if parameters.known(tensor) is not None or not is_followed(tensor):
         return 0
     count = 0
-    if depth and (node := made_by(tensor, "Cast", "Concat", *RESHAPES)) and not _only_slices(tensor):
+    if depth and (node := _gatherer(tensor)) and not _only_slices(tensor):
         count = sum(_measure(graph, x, depth - 1) for x in node.inputs)
         infer(graph, node)
     if tensor.symbolic is None:
@@ -36,6 +36,13 @@ def _measure(graph: Graph, tensor: Tensor, depth: int = 8) -> int:
         for user in tensor.users:
             user.stale = True
     return count
+
+
+def _gatherer(tensor: Tensor) -> Node | None:
+    """Its producer, if that keeps every element. PyTorch puts pads in order with a reversing Slice and a Transpose."""
+    if node := made_by(tensor, "Slice"):
+        return node if node.inputs[0].shape == tensor.shape else None
+    return made_by(tensor, "Cast", "Concat", "Transpose", *RESHAPES)
 
 
 def _only_slices(tensor: Tensor) -> bool:

@@ -80,6 +80,14 @@ def test_a_rows_answer_is_the_same_among_few_rows_or_many(g):
             np.testing.assert_array_equal(y, whole[name][:rows])
 
 
+def test_blocks_work_in_scratch_that_has_grown_during_the_call(g):
+    g.opset, g.ir_version = 23, 11
+    kept = g.Compress(g.given(g.rand(1, 1, 900, 256)), g.given(np.arange(900) > 0), axis=2)
+    g.output(matmul_in_bits(g, g.Attention(kept, kept, kept), 256, 256))
+    found, wanted = compiled(g).run(g.feeds), reference(g.model(), g.feeds)
+    assert relative_error(*found.values(), *wanted.values()) < 5e-5
+
+
 def test_a_nan_or_a_row_of_zeros_stays_in_its_row(g):
     x = g.rand(4, 256)
     x[1, 77], x[2] = np.nan, 0

@@ -72,7 +72,7 @@ typedef void task_range(const void *context, i64 begin, i64 end, void *scratch);
 /* Runs tasks 0 to `count`, on several threads if `work`, in vector instructions, is worth it. */
 static void parallel_for(const job *job, task_range *run, const void *context, i64 count, i64 work);
 static i64 nanoseconds(void);
-/* Like realloc. The host frees a call's allocations when it ends. */
+/* Like realloc. When a call ends, the host frees its allocations or keeps them for another. */
 static char *regrow(char *data, i64 old_bytes, i64 bytes);
 /* The address at which the caller finds these bytes after the call. */
 static i64 publish(const job *job, const void *data, i64 bytes);

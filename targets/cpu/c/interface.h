@@ -17,6 +17,7 @@
 
 typedef struct {
   i64 bytes;
+  allocation allocations[ALLOCATION_COUNT + 1]; /* for sizes that depend on data. New ones would fault on every page */
   _Alignas(ARENA_ALIGNMENT) char memory[];
 } arena;
 
@@ -66,21 +67,35 @@ static void *allocate(i64 bytes) {
   return memory;
 }
 
+static void free_arena(arena *unwanted) {
+  for (int i = 0; unwanted && i <= ALLOCATION_COUNT; i++) free(unwanted->allocations[i].data);
+  free_aligned(unwanted);
+}
+
+/* Up to LARGE_ARENA bytes of them, since the next call's needs are not known. */
+static void keep_allocations(arena *keeper, const state *state) {
+  for (i64 i = 0, room = LARGE_ARENA; i <= ALLOCATION_COUNT; i++) {
+    allocation each = state->allocations[i];
+    if (each.bytes > room) free(each.data), each = (allocation){0};
+    keeper->allocations[i] = each, room -= each.bytes;
+  }
+}
+
 static arena *take_arena(ilc_model *model, i64 bytes) {
   arena *found = 0;
   for (int i = 0; i < SPARE_ARENAS && !found; i++)
     if (model->spare[i]) found = __c11_atomic_exchange(&model->spare[i], 0, __ATOMIC_ACQUIRE);
   if (found && found->bytes >= bytes) return found;
-  free_aligned(found);
+  free_arena(found);
   found = bytes >= 0 ? allocate(sizeof(arena) + bytes) : 0;
-  if (found) found->bytes = bytes;
+  if (found) *found = (arena){bytes};
   return found;
 }
 
 static void leave_arena(ilc_model *model, arena *used) {
   for (int i = 0; i < SPARE_ARENAS && used; i++)
     if (!model->spare[i]) used = __c11_atomic_exchange(&model->spare[i], used, __ATOMIC_ACQ_REL);
-  free_aligned(used);
+  free_arena(used);
 }
 
 static int is_oversized(const arena *held, i64 need) { return held && held->bytes > max(LARGE_ARENA, 2 * need); }
@@ -89,14 +104,14 @@ static void return_arena(ilc_model *model, arena *used, i64 need) {
   const i64 before = __c11_atomic_exchange(&model->last_need, need, __ATOMIC_RELAXED), lasting = min(before, need);
   for (int i = 0; i < SPARE_ARENAS && before > max(LARGE_ARENA / 2, need); i++) {
     arena *spare = __c11_atomic_exchange(&model->spare[i], 0, __ATOMIC_ACQUIRE);
-    is_oversized(spare, lasting) ? free_aligned(spare) : leave_arena(model, spare);
+    is_oversized(spare, lasting) ? free_arena(spare) : leave_arena(model, spare);
   }
-  is_oversized(used, lasting) ? free_aligned(used) : leave_arena(model, used);
+  is_oversized(used, lasting) ? free_arena(used) : leave_arena(model, used);
 }
 
 static __attribute__((noinline)) void close_model(ilc_model *model) {
   stop_pool(model->pool);
-  for (int i = 0; i < SPARE_ARENAS; i++) free_aligned(model->spare[i]);
+  for (int i = 0; i < SPARE_ARENAS; i++) free_arena(model->spare[i]);
   free_aligned(model->derived);
   free_aligned(model);
 }
@@ -134,8 +149,9 @@ static int run_call(ilc_model *model, const int64_t *dims, const void *const *in
   make_plan(&job, &plan);
   arena *arena = take_arena(model, plan.bytes);
   if (!arena) return refuse("out of memory", ": inputs of these sizes need %lld bytes", plan.bytes, 0, error);
+  for (int i = 0; i <= ALLOCATION_COUNT; i++) state.allocations[i] = arena->allocations[i];
   run_steps(job, &state, &plan, arena->memory, model->weights, model->derived, inputs, outputs);
-  for (int i = 0; i <= ALLOCATION_COUNT; i++) free(state.allocations[i].data);
+  keep_allocations(arena, &state);
   return_arena(model, arena, plan.bytes);
   lap(&state, OUTSIDE_STEPS);
   return report(job.failure, error);

@@ -11,8 +11,10 @@
 #define CHUNK_BLOCKS 12
 #define SHARE_ROWS (22 * UNPACKED_TILE_ROWS)
 
+/* Scratch that has grown during a call is aligned only as malloc's memory is. */
+typedef f32v_unaligned two_vectors[2];
 typedef struct {
-  f32v weights[CHUNK_BLOCKS][BLOCK / 2][2], headings[CHUNK_BLOCKS][SCALES_AND_ZEROS], totals[SHARE_ROWS][2];
+  two_vectors weights[CHUNK_BLOCKS][BLOCK / 2], headings[CHUNK_BLOCKS][2], totals[SHARE_ROWS];
 } unpacked_room;
 
 INLINE int unpacks(i64 rows) { return rows >= UNPACKING_ROWS; }
@@ -21,10 +23,10 @@ static i64 block_gemm_scratch(void) { return sizeof(unpacked_room); }
 /* A word of int16 pairs the first and third of four neighbours, or the second and fourth. So the weights need no shuffle. */
 INLINE void store_paired(i16 *to, i32v x) { store_i16(to, CONVERT(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7), i16v), LANES); }
 
-INLINE void unpack_block(const block_form form, const i32 *block, f32v weights[][2], f32v heading[]) {
+INLINE void unpack_block(const block_form form, const i32 *block, two_vectors weights[], two_vectors heading[]) {
   UNROLLED for (int v = 0; v < 2; v++) {
-    heading[v] = scales_of(form, block, v);
-    if (form.heading == SCALES_AND_ZEROS) heading[2 + v] = load_f32((const f32 *)block + (2 + v) * LANES, LANES);
+    heading[0][v] = scales_of(form, block, v);
+    if (form.heading == SCALES_AND_ZEROS) heading[1][v] = load_f32((const f32 *)block + (2 + v) * LANES, LANES);
     UNROLLED for (int k = 0; k < BLOCK / 2; k++) {
       const i32v packed = load_i32(block + (form.heading + k * form.bits / 16 * 2 + v) * LANES, LANES);
       const int shift = k % 2 * 8 + (form.bits == 4 && k & 2 ? 4 : 0);
@@ -34,8 +36,8 @@ INLINE void unpack_block(const block_form form, const i32 *block, f32v weights[]
 }
 
 /* `at` counts the blocks of all the rows, up to the tile's first. */
-INLINE void multiply_unpacked(const int has_zeros, const int rows, const block_gemm *p, const unpacked_room *own, f32v totals[][2], i64 at,
-                              i64 count) {
+INLINE void multiply_unpacked(const int has_zeros, const int rows, const block_gemm *p, const unpacked_room *own, two_vectors totals[],
+                              i64 at, i64 count) {
   const i64 blocks = p->blocks, stride = blocks * BLOCK / 2;
   for (i64 block = 0; block < count; block++, at++) {
     const word *x = (const word *)p->quants + at * BLOCK / 2;
@@ -48,8 +50,8 @@ INLINE void multiply_unpacked(const int has_zeros, const int rows, const block_g
     UNROLLED for (int r = 0; r < rows; r++)
       UNROLLED for (int v = 0; v < 2; v++) {
         const f32 scale = p->scales[at + r * blocks];
-        totals[r][v] += CONVERT(AS(i32v, sums[r][v]), f32v) * (own->headings[block][v] * scale);
-        if (has_zeros) totals[r][v] += own->headings[block][2 + v] * (scale * p->starts[at + r * blocks]);
+        totals[r][v] += CONVERT(AS(i32v, sums[r][v]), f32v) * (own->headings[block][0][v] * scale);
+        if (has_zeros) totals[r][v] += own->headings[block][1][v] * (scale * p->starts[at + r * blocks]);
       }
   }
 }
