@@ -44,3 +44,16 @@ def test_expanded_indices_are_checked_unless_there_are_none(g):
     with pytest.raises(ilc.InputError, match="index out of range"):
         model.run(g.feeds | wrong)
     assert [y.shape for y in model.run(wrong | {"x": g.rand(0, 9, 9)}).values()] == [(0, 9, 9)] * 2
+
+
+@pytest.mark.parametrize("groups", [1, 4, 24])
+def test_an_exported_group_norm_reads_nhwc_in_place(g, groups):
+    x = g.Conv(g.input("x", g.rand(2, 20, 5, 9) + 3, ["n", 20, "h", "w"]), g.rand(24, 20, 1, 1))
+    for target in ([0, groups, -1], [0, 1, -1], [-1, 2, 12]):
+        normalized = g.InstanceNormalization(g.Reshape(x, i64(target)), g.rand(target[1]), g.rand(target[1]))
+        g.output(g.Mul(g.Reshape(normalized, g.Shape(x)), g.rand(24, 1, 1)))
+    g.output(
+        g.LayerNormalization(x, g.rand(1), axis=2),
+        g.LayerNormalization(g.Transpose(x, perm=[0, 3, 1, 2]), g.rand(1), axis=2),
+    )
+    check(g, resized_feeds(g, n=1, h=2, w=300))

@@ -17,7 +17,7 @@ from ilc.targets.codegen.routines.selector import Candidate, Convolution, MatMul
 from ilc.targets.codegen.routines.shared.windows import Reach, forward, nhwc
 
 # Windows up to this many taps are unrolled, which lifts their bounds tests out of the loop over channels.
-_MAX_UNROLLED_TAPS = 25
+_MAX_UNROLLED_TAPS = 27
 # Nothing stays in registers, so each multiply-add comes with two loads.
 _TERM_COST = 3
 

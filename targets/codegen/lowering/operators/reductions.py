@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ilc.passes.ir import parameters, sizes
+from ilc.passes.ir.graph import Tensor
+from ilc.passes.ir.match import made_by
 from ilc.passes.ir.sizes import Dim, Shape
 from ilc.passes.shapes.rules import replaced
 from ilc.targets.codegen.ir import scalars, views
@@ -124,7 +126,14 @@ def _normalize(
     def once(element: Expr) -> Expr:
         return element if by_rows else b.store(View(_kept_shape(x, axes), element), views.memory_order(x)).element
 
-    result = View(x.shape, formula(x, _total(b, x, axes), once))
+    def in_two_steps(op: str, element: Expr) -> Expr:
+        """Over the outer axes first, with whole vectors, where the innermost alone would be a short run."""
+        outer = [axis for axis in axes if axis != order[-1]]
+        partial = b.store(b.reduce(op, View(x.shape, element), outer), views.memory_order(x))
+        return b.reduce(op, partial, order[-1:]).element
+
+    is_split = not by_rows and order[-1] in axes
+    result = View(x.shape, formula(x, in_two_steps if is_split else _total(b, x, axes), once))
     return b.store(result, views.memory_order(x)) if by_rows else result
 
 
@@ -212,7 +221,20 @@ def per_channel(x: View, rank: int) -> View:
 
 @operator("InstanceNormalization")
 def _instance_normalization(b: Builder, x: View, scale: View, bias: View, epsilon: float = 1e-5) -> View:
-    return _standardize(b, x, range(2, x.rank), per_channel(scale, x.rank), per_channel(bias, x.rank), epsilon)
+    x = views.reshaped(x, (*x.shape[:2], *_unmerged(b.node.inputs[0])))
+    result = _standardize(b, x, range(2, x.rank), per_channel(scale, x.rank), per_channel(bias, x.rank), epsilon)
+    return views.reshaped(result, b.shape)
+
+
+def _unmerged(x: Tensor) -> Shape:
+    """The axes of one instance. An exported GroupNorm merges channels with pixels, which lie apart in NHWC."""
+    (images, groups, *own), reshape = parameters.shape_of(x), made_by(x, "Reshape")
+    before = (reshape and reshape.inputs[0].shape) or ()
+    if len(before) > 2 and before[0] == images and isinstance(groups, int) and groups > 0:
+        apart = before[1] // groups, *before[2:]
+        if sizes.product(apart) == sizes.product(own):
+            return apart
+    return tuple(own)
 
 
 @operator("BatchNormalization")
