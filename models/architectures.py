@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import timm
 import torch
 import torchvision
 import transformers
@@ -115,6 +116,43 @@ def codec() -> Network:
     return Network(named("Encodec").decoder, frames, {0: "batch", 2: "frames"})
 
 
+def vocoder() -> Network:
+    """HiFi-GAN, as SpeechT5 has it."""
+    model = named("SpeechT5HifiGan", "", initializer_range=0.03)
+    return Network(model, {"spectrogram": torch.randn(2, 20, 80)}, {0: "batch", 1: "frames"})
+
+
+def speech_encoder() -> Network:
+    sound = {"input_values": torch.randn(2, 16000)}
+    return Network(named("WavLM", num_hidden_layers=4), sound, {0: "batch", 1: "samples"}, "last_hidden_state")
+
+
+def sound_classifier() -> Network:
+    model = named("AST", "ForAudioClassification", num_hidden_layers=4, max_length=128, num_labels=35)
+    return Network(model, {"input_values": torch.randn(2, 128, 128)}, output="logits")
+
+
+def pythia() -> Network:
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 6}
+    return of_tokens(named("GPTNeoX", use_cache=False, **sizes), "last_hidden_state", dynamo=True)
+
+
+def from_timm(name: str) -> Network:
+    images = torch.randn(2, 3, 224, 224)
+    return Network(settle(timm.create_model(name), images), {"input": images})
+
+
+def separable_video() -> Network:
+    clips = torch.randn(2, 3, 16, 224, 224)
+    return Network(settle(torchvision.models.video.s3d(), clips), {"input": clips})
+
+
+def instance_segmenter() -> Network:
+    sizes = {"min_size": 224, "rpn_post_nms_top_n_test": 50, "box_detections_per_img": 10, "num_classes": 11}
+    model = torchvision.models.detection.maskrcnn_resnet50_fpn(weights_backbone=None, **sizes)
+    return Network(settle(model, torch.randn(2, 3, 224, 224)), {"input": torch.randn(1, 3, 224, 224)}, {})
+
+
 def restorer() -> Network:
     """Swin2SR's lightweight network."""
     sizes = {"embed_dim": 60, "depths": [6] * 4, "num_heads": [6] * 4, "upsampler": "pixelshuffledirect"}
@@ -144,6 +182,23 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "clip-text": lambda: of_tokens(named("CLIPText", "ModelWithProjection"), "text_embeds"),
     "mobilebert": lambda: of_tokens(named("MobileBert"), "last_hidden_state"),
     "modernbert": modern_bert,
+    "hifi-gan": vocoder,
+    "ast": sound_classifier,
+    "pythia": pythia,
+    "electra": lambda: of_tokens(named("Electra"), "last_hidden_state"),
+    "xlnet": lambda: of_tokens(named("XLNet", n_layer=4, d_model=512, n_head=8, d_inner=2048), "last_hidden_state"),
+    "focalnet": lambda: from_timm("focalnet_tiny_srf"),
+    "ghostnet": lambda: from_timm("ghostnet_100"),
+    "gmlp": lambda: from_timm("gmlp_ti16_224"),
+    "edgenext": lambda: from_timm("edgenext_x_small"),
+    "wavlm": speech_encoder,
+    "s3d": separable_video,
+    "mask-rcnn": instance_segmenter,
+    "levit": lambda: of_images(named("Levit", "ForImageClassification", num_labels=1000), 224, "logits"),
+    "poolformer": lambda: of_images(named("PoolFormer", "ForImageClassification", num_labels=1000), 224, "logits"),
+    "pvt-v2": lambda: of_images(named("PvtV2", "ForImageClassification", num_labels=1000), 224, "logits", True),
+    "convbert": lambda: of_tokens(named("ConvBert", num_hidden_layers=4), "last_hidden_state"),
+    "squeezebert": lambda: of_tokens(named("SqueezeBert"), "last_hidden_state"),
 }
 
 

@@ -150,10 +150,15 @@ RECIPES = {
             *("conformer", "sam-decoder", "real-esrgan", "patch-tst"),
             *("mobilevit", "segformer", "depth-anything", "rt-detr", "swin2sr"),
             *("encodec-decoder", "clip-text", "mobilebert", "modernbert"),
+            *("hifi-gan", "wavlm", "s3d", "mask-rcnn", "levit", "poolformer", "pvt-v2", "convbert", "squeezebert"),
+            *("ast", "pythia", "electra", "xlnet", "focalnet", "ghostnet", "gmlp", "edgenext"),
         )
     },
     "mobilenet-v3-qoperator": Recipe("by_onnxruntime", ("qoperator",), source="mobilenet-v3-small"),
-    **{name: Recipe("tables", (name,)) for name in ("gaussian-process", "stacking")},
+    **{
+        name: Recipe("tables", (name,))
+        for name in ("gaussian-process", "stacking", "calibrated-svm", "kernel-pca", "binned-ridge")
+    },
     "dinov2-small": Recipe("export", ("image", "facebook/dinov2-small")),
     "reranker": Recipe("by_optimum", ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification")),
     "reranker-dynamic": Recipe("by_onnxruntime", ("dynamic",), source="reranker"),

@@ -11,9 +11,10 @@ from lightgbm import LGBMClassifier
 from onnx import ModelProto
 from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, KernelPCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import (
     AdaBoostClassifier,
@@ -32,8 +33,8 @@ from sklearn.mixture import GaussianMixture
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures, StandardScaler
-from sklearn.svm import SVC, SVR
+from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder, PolynomialFeatures, StandardScaler
+from sklearn.svm import SVC, SVR, LinearSVC
 from xgboost import XGBClassifier
 
 ROWS, FEATURES = 5000, 30
@@ -105,6 +106,9 @@ MODELS = {
     "gaussian-mixture": partial(of_numbers, GaussianMixture(5, random_state=0), 5),
     "svr": partial(of_numbers, SVR(), 5, rows=1000),
     "gaussian-process": gaussian_process,
+    "kernel-pca": partial(of_numbers, make_pipeline(KernelPCA(16, kernel="rbf", random_state=0), Ridge()), 5, rows=500),
+    "binned-ridge": partial(of_numbers, make_pipeline(KBinsDiscretizer(encode="onehot-dense"), Ridge()), 5),
+    "calibrated-svm": partial(of_numbers, CalibratedClassifierCV(LinearSVC(random_state=0)), 3),
     "stacking": partial(
         of_numbers,
         StackingClassifier([("trees", RandomForestClassifier(20, random_state=0)), ("bayes", GaussianNB())]),

@@ -19,13 +19,14 @@ class Tagger(torch.nn.Module):
         return self.head(self.layers(self.embedding(tokens))[0])
 
 
+_BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
 TAGGERS = {"bilstm": partial(Tagger, torch.nn.LSTM), "bigru": partial(Tagger, torch.nn.GRU)}
 
 
 def settle(model: torch.nn.Module, images: torch.Tensor) -> torch.nn.Module:
     """Takes the BatchNorm statistics from one batch. Without that, the signal dies out through random weights."""
     model.eval()
-    for layer in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+    for layer in (each for each in model.modules() if isinstance(each, _BATCH_NORMS)):
         layer.train().momentum = 1
     with torch.no_grad():
         model(images)

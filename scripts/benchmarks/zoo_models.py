@@ -127,7 +127,13 @@ ZOO: dict[str, dict[str, Call]] = {
         "swin2sr": image("pixel_values", 64),
         "encodec-decoder": floats("input", 1, 128, 150),
         "clip-text": tokens(*_BERT[:2], count=77),
-        "mobilebert": tokens(*_BERT[:2]),
+        **dict.fromkeys(("mobilebert", "convbert", "squeezebert", "electra", "xlnet"), tokens(*_BERT[:2])),
+        **dict.fromkeys(("levit", "poolformer"), image("pixel_values")),
+        "hifi-gan": floats("spectrogram", 1, 60, 80),
+        "wavlm": floats("input_values", 1, 32000),
+        "s3d": floats("input", 1, 3, 16, 224, 224),
+        **dict.fromkeys(("mask-rcnn", "focalnet", "ghostnet", "gmlp", "edgenext"), image()),
+        "ast": floats("input_values", 1, 128, 128),
     },
     "PyTorch, dynamo": dict.fromkeys(
         (
@@ -142,7 +148,11 @@ ZOO: dict[str, dict[str, Call]] = {
         ),
         image(),
     )
-    | {"patch-tst": floats("past_values", 8, 512, 7), "modernbert": tokens(*_BERT[:2])},
+    | {
+        "patch-tst": floats("past_values", 8, 512, 7),
+        **dict.fromkeys(("modernbert", "pythia"), tokens(*_BERT[:2])),
+        "pvt-v2": image("pixel_values"),
+    },
     "Ultralytics": dict.fromkeys(
         ("yolo11n", "yolo11n-seg", "yolov8n-pose", "yolov5n", "yolo12n", "yolov10n", "yolov9t", "yolo11n-obb"),
         image("images", 640),
@@ -191,7 +201,7 @@ ZOO: dict[str, dict[str, Call]] = {
             _TABLE,
         ),
         "gaussian-process": Call(f"{ROWS} x 30", lambda random: {"X": random.standard_normal((ROWS, 30))}),
-        "stacking": _TABLE,
+        **dict.fromkeys(("stacking", "calibrated-svm", "kernel-pca", "binned-ridge"), _TABLE),
         "digits-mlp": floats("X", ROWS, 64),
         "one-hot": Call(f"{ROWS} x 12", lambda random: {"X": random.integers(10, size=(ROWS, 12))}),
         "string-columns": Call(f"{ROWS} x 7", _columns),
