@@ -138,8 +138,9 @@ def pythia() -> Network:
 
 
 def from_timm(name: str) -> Network:
-    images = torch.randn(2, 3, 224, 224)
-    return Network(settle(timm.create_model(name), images), {"input": images})
+    images, model = torch.randn(2, 3, 224, 224), timm.create_model(name)
+    model.reset_classifier(1000)  # some start with a head of zeros
+    return Network(settle(model, images), {"input": images})
 
 
 def separable_video() -> Network:
