@@ -97,9 +97,10 @@ class Gemm:
         fields |= {"taps": self.rows.taps, "depth": self.rows.length}
         copy = "round_rows" if self.format is SCALED_INT16 else "widen_rows"
         fields |= {"copy": copy, "length": self.length, "room": self.room} if self.room else {}
-        fields |= {"zeros": self.rows.zeros} if self.real_runs is not None and self.rows.zeros else {}
+        if self.real_runs is not None and self.rows.zeros:
+            fields |= {"zeros": self.rows.zeros, "skipping": "multiply_real_rows"}
         fields |= {"schedules": self.schedules} if self.schedules else {}
-        fields |= {} if self.turn is None else {"is_repeated": 1, "turn": self.turn}
+        fields |= {} if self.turn is None else {"is_repeated": 1, "turn": self.turn, "gemv": "repeated_gemv_tasks"}
         return call_text("run_gemm", "gemm", context, {"multiply": f"multiply_{microkernel}", **fields}, callbacks)
 
 

@@ -25,7 +25,11 @@ static void widen_rows(const word **runs, i64 count, i64 taps, i64 words, const 
   }
 }
 
-typedef struct {
+typedef struct gemm gemm;
+typedef void macrotile_function(const gemm *, const word *const *rows, const f32 *units, const word *panel, f32 *sums, tile where);
+
+/* The rarer functions are named by the kernels that need them, so that other programs leave them out. */
+struct gemm {
   const job *job;
   microkernel *multiply;
   row_function *locate;
@@ -34,12 +38,14 @@ typedef struct {
   void (*settle_rows)(const job *, const tile_gemm *, i64 batch, i64 row);
   i64 batches, rows, columns, taps, depth; /* each row is `taps` runs of `depth` words */
   const void *zeros;                       /* if given, the runs that start here are skipped */
+  macrotile_function *skipping;            /* by this */
   __typeof__(round_rows) *copy;            /* if a task first rounds or widens its rows, which all its panels then use */
   int length, room;                        /* of a run before that, and after */
   i64 is_repeated, turn;                   /* it is in a loop, whose turns read the same weights */
+  task_range *gemv;                        /* for a lone row there */
   const u16 *schedules;                    /* one for each panel, if the microkernel takes any */
   i64 by_rows, macrotiles, macrotile_rows, panels, chunk_taps, chunk_depth;
-} gemm;
+};
 
 /* A thread gets its tasks a few at a time, and keeps the rows of a macrotile from one range of them to the next.
  * So `run_gemm` resets `located` for every thread, and nothing else may use the scratch until it returns. */
@@ -198,8 +204,7 @@ static void gemm_tasks(const void *context, i64 begin, i64 end, void *scratch) {
     const tile where = {0, 0, batch, row, min(p->macrotile_rows, p->rows - done), column, min(TILE_COLUMNS, p->columns - column)};
     locate_macrotile(p, own, macrotile, where);
     const word *weights = p->weights(p->job, batch) + column * p->taps * p->depth;
-    const __auto_type multiply = p->by_rows ? multiply_whole_rows : p->zeros ? multiply_real_rows : multiply_macrotile;
-    multiply(p, own->rows, own->units, weights, own->sums, where);
+    (p->by_rows ? multiply_whole_rows : p->skipping ?: multiply_macrotile)(p, own->rows, own->units, weights, own->sums, where);
   }
 }
 
@@ -228,5 +233,5 @@ static __attribute__((noinline)) void run_gemm(gemm p) {
   const i64 work = p.batches * max(p.rows, TILE_ROWS) * ceil_div(p.columns, LANES) * p.taps * p.depth;
   for (int i = 0; i < threads; i++) ((gemm_room *)(p.job->scratch + i * p.job->scratch_bytes))->located = -1;
   const int is_gemv = p.is_repeated && p.batches * p.rows == 1 && p.panels <= MACROTILE_ROWS;
-  parallel_for(p.job, is_gemv ? repeated_gemv_tasks : gemm_tasks, &p, p.batches * p.macrotiles * p.panels, work);
+  parallel_for(p.job, is_gemv ? p.gemv : gemm_tasks, &p, p.batches * p.macrotiles * p.panels, work);
 }
