@@ -38,7 +38,7 @@ def fold(patch: Patch, node: Node) -> Replacement:
     if node.kind == "Cast" and [str(x.dtype) for x in (*node.inputs, *node.outputs)] == ["bfloat16", "float32"]:
         return patch.constant(node.inputs[0].value, np.float32)  # ONNX Runtime cannot be given such an array
     budget = max(FREE_BYTES, 2 * sum(tensor.value.nbytes for tensor in node.inputs if tensor.value is not None))
-    if node.kind not in _SELECTIONS and sum(map(_predicted_bytes, filter(None, node.outputs))) > budget:
+    if node.kind not in _SELECTIONS and _predicted_bytes(node) > budget:
         return None
     values = _evaluate(patch.graph, node)
     if values is None or sum(value.nbytes for value in values) > budget:
@@ -54,7 +54,15 @@ def _arranged(node: Node) -> Array | None:
     return value.transpose(node.attrs.get("perm")) if node.kind == "Transpose" else value.reshape(node.outputs[0].shape)  # type: ignore[arg-type]
 
 
-def _predicted_bytes(tensor: Tensor) -> float:
+def _predicted_bytes(node: Node) -> float:
+    if node.kind == "Range" and node.outputs[0].shape is not None:  # of floats, inference leaves its length unknown
+        start, limit, step = (np.asarray(x.value) for x in node.inputs)
+        length = (float(limit.item()) - float(start.item())) / step.item() if step else math.nan
+        return length * start.itemsize if math.isfinite(length) else math.inf
+    return sum(map(_bytes_of, filter(None, node.outputs)))
+
+
+def _bytes_of(tensor: Tensor) -> float:
     if tensor.shape is None or tensor.dtype is None:
         return math.inf
     return tensor.dtype.itemsize * math.prod(size if isinstance(size, int) else math.inf for size in tensor.shape)

@@ -47,6 +47,13 @@ def test_constants_fold_within_the_budget(g):
     assert optimized(g) == ["Add", "Expand", "Add"]
 
 
+def test_a_range_of_floats_folds_within_the_budget(g):
+    x = g.given(g.rand(1))
+    for bounds in ([0, 10, 1], [1, 0, -0.3], [3, 0, 1], [0, 1e6, 1]):
+        g.output(g.Add(x, g.Cast(g.Sin(g.Range(*np.float64(bounds))), to=T.FLOAT)))
+    assert optimized(g) == ["Add", "Add", "Add", "Range", "Sin", "Cast", "Add"]
+
+
 def test_weights_stay_quantized(g):
     g.output(g.MatMul(g.given(g.rand(2, 4)), g.DequantizeLinear(np.ones((4, 4), np.int8), f32(0.1))))
     assert optimized(g) == ["DequantizeLinear", "MatMul"]
