@@ -195,7 +195,7 @@ def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor, **_: Any) ->
 def _reshape(node: Node, x: Tensor, target: Tensor, allowzero: int = 0) -> Shape:
     shape, wanted = shape_of(x), dims(target)
     if may_be_special(wanted):
-        return tuple(FROM_DATA if size is None else size for size in settled_sizes(shape, wanted, bool(allowzero)))
+        return tuple(size if isinstance(size, int) and size > 0 else FROM_DATA for size in wanted)
     if not allowzero:
         if 0 in wanted[len(shape) :]:
             raise Invalid(f"{wanted} copies an axis that {list(shape)} lacks")
@@ -209,17 +209,6 @@ def _reshape(node: Node, x: Tensor, target: Tensor, allowzero: int = 0) -> Shape
 def may_be_special(target: Sequence[Dim]) -> bool:
     """Whether the target has values that are read from data, any of which may turn out to be 0 or -1."""
     return any(leaf.bounds[0] < 0 for size in target for leaf in sizes.leaves(size))
-
-
-def settled_sizes(shape: Shape, target: Sequence[Dim], allows_zero: bool) -> list[Dim | None]:
-    """The sizes that such a target gives whatever the data are: positive ones, and those that copy their axis."""
-
-    def settled(size: Dim, own: Dim | None) -> Dim | None:
-        if size == own or (size == 0 and not allows_zero):
-            return own
-        return size if sizes.at_most(1, size) else None
-
-    return [settled(size, shape[axis] if axis < len(shape) else None) for axis, size in enumerate(target)]
 
 
 def _copied_if_zero(node: Node, size: Dim, shape: Shape, axis: int) -> Dim:

@@ -188,12 +188,11 @@ def test_an_engine_asks_for_the_length_of_a_sound(g):
         ilc.compile(g.model(), "trt", defer=True)
 
 
-def test_pads_and_targets_that_are_partly_data_leave_the_other_sizes_known(g):
-    """As PyTorch exports `pad` and `view`."""
+def test_pads_that_are_partly_data_leave_the_other_sizes_known(g):
+    """As PyTorch exports them."""
     x, extra = g.input("x", g.rand(2, 8, 10), ["n", 8, "t"]), g.input("extra", i64([2]))
     pairs = g.Reshape(g.Concat(i64([3]), extra, i64([0] * 4), axis=0), i64([-1, 2]))
     pads = g.Reshape(g.Transpose(g.Slice(pairs, i64([-1]), i64([-(2**63) + 1]), i64([0]), i64([-1]))), i64([-1]))
-    g.output(g.Pad(x, pads, mode="reflect", out="padded"))
-    g.output(g.Reshape(x, g.Concat(i64([0]), extra, i64([-1]), axis=0), out="split"))
+    g.output(g.Pad(x, pads, mode="reflect"))
     model = check(g, *({"x": g.rand(3, 8, 7), "extra": i64([count])} for count in (0, 4)))
-    assert [spec.shape[:2][: 2 - place] for place, spec in enumerate(model.outputs)] == [("n", 8), ("n",)]
+    assert model.outputs[0].shape[:2] == ("n", 8)

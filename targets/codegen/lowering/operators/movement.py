@@ -12,7 +12,7 @@ from ilc.passes.ir import parameters, sizes
 from ilc.passes.ir.estimates import estimate
 from ilc.passes.ir.graph import Array, Mark, Tensor
 from ilc.passes.ir.sizes import Dim, Shape
-from ilc.passes.shapes.rules import may_be_special, replaced, settled_sizes
+from ilc.passes.shapes.rules import may_be_special, replaced
 from ilc.targets.codegen.ir import scalars, views
 from ilc.targets.codegen.ir.builder import Builder
 from ilc.targets.codegen.ir.program import Guard
@@ -52,9 +52,8 @@ def _resolve_target(b: Builder, x: View, target: View, allows_zero: bool) -> Non
     if not allows_zero:
         wanted[: x.rank] = (select(scalars.equal(w, 0), size(own), w) for w, own in zip(wanted, x.shape, strict=False))
     others = scalars.maximum(1, scalars.apply("absolute", reduce(Expr.__mul__, wanted)))
-    given = parameters.shape_of(b.node.inputs[0]), parameters.dims(b.node.inputs[1])
-    for atom, value, settled in zip(b.shape, wanted, settled_sizes(*given, allows_zero), strict=True):
-        if settled is None:
+    for atom, value in zip(b.shape, wanted, strict=True):
+        if not isinstance(atom, int):
             b.measure(
                 select(
                     scalars.equal(value, -1), scalars.apply("quotient", size(sizes.product(x.shape)), others), value
