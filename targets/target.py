@@ -7,7 +7,8 @@ from typing import Any
 from ilc.passes.ir.graph import Graph
 from ilc.passes.pipeline import Pass
 from ilc.passes.quantization.rules import Rules
-from ilc.runtime.artifact import Bytes
+from ilc.runtime.artifact import Bytes, as_entry
+from ilc.runtime.runners.defaults import default_entry
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,9 @@ class Target:
     # Why its artifacts could not run on this machine, and what would help.
     obstacle: Callable[[], str | None] = lambda: None
     tools: tuple[str, ...] = ()  # distributions whose versions go into the manifest
+
+
+def default_entries(graph: Graph) -> dict[str, Bytes]:
+    """The values of the inputs that a caller may leave out, for the runners whose code takes every input."""
+    names = [x.name for x in graph.inputs]
+    return {default_entry(names.index(name)): as_entry(value.tobytes()) for name, value in graph.defaults.items()}

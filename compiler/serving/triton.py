@@ -24,7 +24,11 @@ def repository(archive: Archive, name: str, max_batch: int | None) -> tuple[dict
     """Its files, and what its user has to know."""
     _check(archive)
     is_engine, on_gpu = archive.runtime == "tensorrt", "gpus" in archive.requires
-    inputs = [spec for spec in archive.signature.inputs if is_engine or not spec.optional]
+    inputs, outputs = (
+        [replace(spec, dtype="float32") if is_engine and spec.dtype == "float64" else spec for spec in side]
+        for side in (archive.signature.inputs, archive.signature.outputs)
+    )
+    inputs = [spec for spec in inputs if is_engine or not spec.optional]
     if max_batch:
         _check_batch(archive, inputs, max_batch)
     shape_tensors = archive.manifest.options.get("values") or {}
@@ -36,7 +40,7 @@ def repository(archive: Archive, name: str, max_batch: int | None) -> tuple[dict
         "input": [
             _tensor(x, max_batch) | ({"is_shape_tensor": True} if x.name in shape_tensors else {}) for x in inputs
         ],
-        "output": [_tensor(spec, max_batch) for spec in archive.signature.outputs],
+        "output": [_tensor(spec, max_batch) for spec in outputs],
         "instance_group": {"kind": "KIND_GPU" if on_gpu else "KIND_CPU", "profile": profiles * is_engine},
         "dynamic_batching": [{}] * bool(max_batch),
         "optimization": [{"execution_accelerators": {"gpu_execution_accelerator": _WITHOUT_TF32}}]
@@ -91,6 +95,8 @@ def _notes(archive: Archive) -> Iterator[str]:
         _, version, or_later = engine_package(archive.requires)
         gpus = archive.requires.get("gpu_name") or ", ".join(archive.requires["gpus"])
         yield f"Triton must have TensorRT {version}{' or later' * or_later}, and run on {gpus}"
+        if any(spec.dtype == "float64" for spec in (*archive.signature.inputs, *archive.signature.outputs)):
+            yield "its float64 inputs and outputs are float32 there"
         if or_later:
             yield "start it with --backend-config=tensorrt,version-compatible=true"
     else:

@@ -28,6 +28,7 @@ class Bindings:
     inputs: list[str]
     outputs: Mapping[str, np.dtype[Any]]
     on_host: frozenset[str]  # shape tensors
+    widened: frozenset[str]  # float64, which is float32 in the engine
 
 
 def _new_allocator(trt: Any) -> Any:
@@ -120,16 +121,18 @@ class Context:
             cuda.call("cudaStreamSynchronize", self._handle)
         if timers:
             timers.end()
-        return [x.copy() if isinstance(x, np.ndarray) else x for x in fetches]
+        types = (float if name in self._bindings.widened else x for name, x in self._bindings.outputs.items())
+        return [x.astype(to) if isinstance(x, np.ndarray) else x for x, to in zip(fetches, types, strict=True)]
 
     def _adopt(self, name: str, value: Any) -> Input:
         try:
             x = adopt(value, self._device, self._handle)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"input {name!r} cannot be read: {error}") from error
-        if name in self._bindings.on_host and not isinstance(x, np.ndarray):
-            raise InputError(f"the values of input {name!r} decide shapes, so it must be a numpy array")
-        return x
+        is_widened = name in self._bindings.widened
+        if (is_widened or name in self._bindings.on_host) and not isinstance(x, np.ndarray):
+            raise InputError(f"input {name!r} decides shapes or is float64, so it must be a numpy array")
+        return np.asarray(x, np.float32) if is_widened else x
 
     def _upload(self, name: str, x: Input, in_place: bool) -> int:
         if isinstance(x, np.ndarray):
@@ -229,7 +232,7 @@ class Context:
         return staged.array(shape, self._bindings.outputs[name])
 
     def _lend(self, name: str, shape: Shape, place: cuda.Buffer | None, in_place: bool) -> GpuTensor | NDArray[Any]:
-        if name in self._bindings.on_host:
+        if name in self._bindings.on_host | self._bindings.widened:
             return self._download(name, shape, place)
         size = self._size(name, shape)
         buffer = place or self._allocator.buffers.get(name, size)

@@ -74,13 +74,15 @@ class _Engine:
         if engine is None:
             raise ArtifactError(f"{self._package} cannot load the engine in {archive.path}: {log.cause}")
 
-        inputs, outputs = ({spec.name: spec.dtype for spec in side} for side in (signature.inputs, signature.outputs))
+        inputs = {spec.name: spec.dtype for spec in signature.inputs}
+        outputs = {echo(y.name) if y.name in inputs else y.name: y.dtype for y in signature.outputs}
         names = [engine.get_tensor_name(position) for position in range(engine.num_io_tensors)]
-        self.output_names = list(outputs)
+        self.output_names = [y.name for y in signature.outputs]
         self._bindings = Bindings(
             [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT],
-            {echo(name) if name in inputs else name: np.dtype(dtype) for name, dtype in outputs.items()},
+            {name: np.dtype(dtype.replace("float64", "float32")) for name, dtype in outputs.items()},
             frozenset(name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST),
+            frozenset(name for name, dtype in (inputs | outputs).items() if dtype == "float64"),
         )
         self.profiler = _new_profiler(trt) if options.profile else None
         self._replays = options.cuda_graphs is not False and not options.profile

@@ -1,21 +1,15 @@
 """The default values of optional inputs, for the runners whose code takes every input."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..artifact import Archive, Bytes, as_entry
+from ..artifact import Archive
 from . import Call, Shapes
 
 
-def _entry(position: int) -> str:
+def default_entry(position: int) -> str:
     return f"default-{position}.bin"
-
-
-def default_entries(inputs: list[str], defaults: Mapping[str, NDArray[Any]]) -> dict[str, Bytes]:
-    return {_entry(inputs.index(name)): as_entry(value.tobytes()) for name, value in defaults.items()}
 
 
 def with_defaults(archive: Archive, bind: Callable[[Shapes], Call]) -> Callable[[Shapes], Call]:
@@ -24,7 +18,7 @@ def with_defaults(archive: Archive, bind: Callable[[Shapes], Call]) -> Callable[
         if spec.optional:
             # A page should fetch one file, so the wasm targets keep them after the weights.
             offset = details.get("default_offsets", {}).get(spec.name)
-            data = archive.files[_entry(position)] if offset is None else archive.files["weights.bin"][offset:]
+            data = archive.files[default_entry(position)] if offset is None else archive.files["weights.bin"][offset:]
             defaults[spec.name] = np.ndarray(details["default_shapes"][spec.name], spec.dtype, data)
 
     def bind_all(given: Shapes) -> Call:

@@ -11,7 +11,6 @@ from ilc.passes.ir.graph import Graph
 from ilc.passes.pipeline import TIED_EMBEDDINGS
 from ilc.runtime.artifact import Bytes, as_entry, checksum
 from ilc.runtime.runners import native
-from ilc.runtime.runners.defaults import default_entries
 from ilc.targets.codegen.choices import Choices, read_choices, tuning_candidates
 from ilc.targets.codegen.isa import Isa
 from ilc.targets.codegen.pipeline import PASSES, Generated, generate, int8_rules, int16_rules, screen
@@ -29,6 +28,7 @@ from ilc.targets.target import (
     Lowered,
     Precision,
     Target,
+    default_entries,
 )
 
 
@@ -72,7 +72,7 @@ def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
     extra = [*_generate(copy_graph(graph)[0], [stand_in], settings).items()] if stand_in else []
     programs = _generate(graph, machines, settings)
     best = next(iter(programs.values()))
-    shared = default_entries([x.name for x in graph.inputs], graph.defaults)
+    shared = default_entries(graph)
     shared = {HEADER: as_entry(header_text(graph, len(best.weights)).encode()), **shared}
     built = side_by_side(partial(_variant, *each, shared) for each in (*programs.items(), *extra))
     local = next((generated for each, generated in programs.items() if each.runs_here), best)

@@ -22,10 +22,9 @@ from ilc.runtime.errors import OptionError, UnsupportedError
 from ilc.runtime.gpu.cuda import find_gpu
 from ilc.runtime.gpu.library import FULL, RTX, find_library, install_command
 from ilc.runtime.gpu.trt import ENGINE
-from ilc.runtime.runners.defaults import default_entries
 from ilc.targets.ort import graph_entries
-from ilc.targets.target import FP32, LOW_PRECISION_ERROR, Lowered, Precision, Target
-from ilc.targets.trt import constants, placement, scales
+from ilc.targets.target import FP32, LOW_PRECISION_ERROR, Lowered, Precision, Target, default_entries
+from ilc.targets.trt import constants, float64, placement, scales
 from ilc.targets.trt.audit import audit
 from ilc.targets.trt.builder import build_engine, parse
 from ilc.targets.trt.lint import adapt_quantization, lint, takes_int8_beside_fp8
@@ -72,7 +71,8 @@ def _requirements(builder: Builder, version: str, compatibility: list[str]) -> d
     return requires | (machine.host() if builder.gpu else {})
 
 
-def _legalize(graph: Graph, settings: Mapping[str, Any], precision: str) -> None:
+def _legalize(graph: Graph, settings: Mapping[str, Any], precision: str) -> list[str]:
+    """Returns notes for the user."""
     if not graph.held_back:
         # Late, so that a norm has kept its sums in float32 while the rest became FP16.
         function_bodies.run(graph, _is_too_new)
@@ -82,24 +82,26 @@ def _legalize(graph: Graph, settings: Mapping[str, Any], precision: str) -> None
     # Not among the passes, because `ilc build` starts here, with a graph that an earlier release may have stored.
     unread_rows.run(graph)
     constants.run(graph)
+    had_float64 = float64.narrow(graph, is_allowed=precision != "fp32")
     lint(graph, may_mix=precision != "fp8" and takes_int8_beside_fp8(settings))
     scales.run(graph)
     older_opset.run(graph, _OPSET)
     name_uniquely(graph)
+    return [float64.NOTE] * had_float64
 
 
 def _lower(graph: Graph, settings: Mapping[str, Any], precision: str) -> Lowered:
-    _legalize(graph, settings, precision)
+    notes = _legalize(graph, settings, precision)
     profiles = resolve_profiles(graph, settings["profile"])
     ranges = [shape_ranges(graph, each) for each in profiles]
-    entries = graph_entries(graph) | default_entries([x.name for x in graph.inputs], graph.defaults)
+    entries = graph_entries(graph) | default_entries(graph)
     details = {
         "default_shapes": {name: list(value.shape) for name, value in graph.defaults.items()},
         "profiles": [{name: asdict(limits) for name, limits in each.items()} for each in profiles],
         "origins": graph.origins,
     }
     if settings["defer"]:
-        return Lowered(entries, {"gpus": settings["gpu"], "packages": []}, details | {"engine": None})
+        return Lowered(entries, {"gpus": settings["gpu"], "packages": []}, details | {"engine": None}, notes=notes)
     types = {"fp32", *(type_name(x.dtype) for node in graph.nodes for x in node.inputs)} & OLDEST.keys()
     builder = choose_builder(settings, max(types, key=OLDEST.__getitem__))
     engine = build_engine(entries, ranges, builder, settings)
@@ -111,6 +113,7 @@ def _lower(graph: Graph, settings: Mapping[str, Any], precision: str) -> Lowered
         {ENGINE: engine.plan, **entries},
         _requirements(builder, engine.version, settings["compatibility"]),
         details | {"engine": account, "kernels": kernels},
+        notes=notes,
     )
 
 

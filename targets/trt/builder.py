@@ -22,7 +22,7 @@ from ilc.runtime.gpu import cuda
 from ilc.runtime.gpu.library import FULL, RTX, Log, find_library, installed_series, listening, logger, with_plugins
 from ilc.runtime.gpu.trt import echo
 from ilc.runtime.runners.ort import GRAPH, WEIGHTS
-from ilc.targets.trt import listing
+from ilc.targets.trt import float64, listing
 from ilc.targets.trt.profiles import ShapeRanges
 from ilc.targets.trt.settings import Builder
 
@@ -49,6 +49,7 @@ def parse(entries: Mapping[str, Bytes], chosen: Builder) -> None:
 def _parsed(entries: Mapping[str, Bytes], chosen: Builder) -> Iterator[tuple[Any, Any, Log, dict[str, str]]]:
     """The builder, the network, the log, and the nodes' own names. `entries` hold the ONNX graph."""
     trt, model = find_library(chosen.package), onnx.ModelProto.FromString(entries[GRAPH].tobytes())
+    float64.narrow_edges(model.graph)
     originals, on_gpu = _prepare(model), cuda.using(0) if chosen.gpu else nullcontext()
     with _BUILDING, on_gpu, listening() as log, tempfile.TemporaryDirectory(prefix="ilc-") as folder:
         Path(folder, GRAPH).write_bytes(model.SerializeToString())

@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from ilc.passes.ir import sizes
+from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import made_by
+from ilc.passes.ir.parameters import shape_of
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
 from ilc.passes.quantization.layers import stored_types, type_name
+from ilc.passes.shapes import bodies
+from ilc.passes.shapes.inference import infer
 from ilc.runtime.errors import UnsupportedError
 from ilc.runtime.gpu.library import RTX
 
-_EDGE_TYPES = ("bool", "float16", "float32", "int8", "int32", "int64", "uint8")
+_EDGE_TYPES = ("bool", "float16", "float32", "float64", "int8", "int32", "int64", "uint8")
 _CODE_TYPES = ("float4_e2m1fn", "float8_e4m3fn", "int4", "int8")
 _MIXED = "INT8 beside FP8, which only --target trt takes, and only with tensorrt-rtx or for --gpu sm100 or later"
 _LISTED = 3
@@ -60,6 +65,7 @@ def takes_int8_beside_fp8(settings: Mapping[str, Any]) -> bool:
 
 
 def lint(graph: Graph, may_mix: bool = False) -> None:
+    _refuse_uneven_branches(graph)
     problems: dict[str, list[str]] = defaultdict(list)
     for name, x in (*((x.name, x) for x in graph.inputs), *graph.outputs.items()):
         if x.dtype is not None and x.dtype.name not in _EDGE_TYPES:
@@ -75,13 +81,37 @@ def lint(graph: Graph, may_mix: bool = False) -> None:
         raise UnsupportedError("\n".join(["TensorRT would refuse this graph, or get it wrong:", *lines, way_out]))
 
 
+def _refuse_uneven_branches(graph: Graph) -> None:
+    """IIfConditional asks for equal shapes. Given others, TensorRT-RTX builds some and fails inside on the rest."""
+    if not any(node.kind == "If" for node in graph.nodes):
+        return
+    bodies.run(own := copy_graph(graph)[0], prepare=lambda body: None)
+    for node in own.nodes:
+        infer(own, node)
+        # TensorRT may settle a condition on sizes as it builds.
+        if node.kind != "If" or node.inputs[0].symbolic is not None:
+            continue
+        sides = zip(node.outputs, *(body.sink.inputs for body in node.bodies if body), strict=False)
+        for output, a, b in (each for each in sides if len(each) == 3):
+            if any(map(_is_unequal, shape_of(a), shape_of(b))):
+                raise UnsupportedError(
+                    f"TensorRT needs one shape from both branches of an If, and {node} gives {output.name!r} as "
+                    f"{list(shape_of(a))} or {list(shape_of(b))}. Export each branch as a model: for a merged "
+                    "decoder, Optimum does that with --no-post-process. The targets cuda and cpu take it as it is."
+                )
+
+
+def _is_unequal(a: sizes.Dim, b: sizes.Dim) -> bool:
+    """Two dimensions may always be equal in use. A size is not that with a number or a dimension added."""
+    terms = {monomial: factor for monomial, factor in sizes.terms(a - b).items() if factor}
+    return len({x > 0 for x in terms.values()}) == 1 and all(x.op == "symbol" for each in terms for x in each)
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_LISTED])) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
 
 
 def _problems(node: Node) -> Iterator[str]:
-    if any(x.dtype == np.float64 for x in node.outputs):
-        yield "float64, which it would compute as float32"
     if node.kind in ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger"):
         yield "scales that are found at run time"
     if node.kind in ("DequantizeLinear", "QuantizeLinear"):

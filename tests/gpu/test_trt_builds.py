@@ -17,8 +17,9 @@ from ilc.targets.trt import listing
 from scripts.benchmarks.contenders import make_feeds, model_path
 from scripts.benchmarks.engines import build_as_it_is
 from scripts.benchmarks.naive import with_naive_qdq
-from tests.building import assert_same, f32, i64, ilc_, reference, resized_feeds
+from tests.building import assert_same, f32, i64, ilc_, info, reference, resized_feeds
 from tests.gpu.models import perceptron, relative_error, residual_cnn, transformer
+from tests.targets.test_control_flow import body
 
 pytestmark = pytest.mark.full
 
@@ -324,6 +325,45 @@ def test_float64_is_not_narrowed_silently(g):
     g.output(g.Cast(g.Exp(g.Cast(g.given(g.rand(4)), to=onnx.TensorProto.DOUBLE)), to=onnx.TensorProto.FLOAT))
     with pytest.raises(ilc.Error, match="float64, which it would compute as float32"):
         ilc.compile(g.model(), "trt")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda g, x: g.Cast(g.Cast(x, to=onnx.TensorProto.INT64), to=onnx.TensorProto.DOUBLE), "makes integers of it"),
+        (lambda g, x: g.Div(x, np.array(1e60)), r"a constant of 1e\+60"),
+        (lambda g, x: g.Log(g.Add(g.Abs(x), np.array(1e-300))), "a constant of 1e-300"),
+    ],
+)
+def test_float64_that_float32_cannot_stand_for(g, build, message):
+    g.output(build(g, g.given(g.rand(4).astype(float))))
+    with pytest.raises(ilc.Error, match=message):
+        ilc.compile(g.model(), "trt-fp16", defer=True)
+
+
+def test_float64_inside_a_branch(g):
+    x, flag = g.given(g.rand(4)), g.input("flag", np.array(True))
+    wide = body(g, lambda: [g.Cast(g.Mul(g.Cast(x, to=onnx.TensorProto.DOUBLE), np.array(0.1)), to=1)])
+    y = g.If(flag, then_branch=wide, else_branch=body(g, lambda: [g.Neg(x)]))
+    model = g.model([info(y, [4], onnx.TensorProto.FLOAT)])
+    with pytest.raises(ilc.Error, match=r"float64.*trt-fp16"):
+        ilc.compile(model, "trt")
+    manifest = ilc.compile(model, "trt-fp16").manifest
+    assert manifest["verification"]["status"] == "simulated" and "no float64" in " ".join(manifest["notes"])
+
+
+@pytest.mark.parametrize("is_longer", [False, True])
+def test_branches_need_one_shape(g, is_longer):
+    x, past = (g.input(name, g.rand(2, 3, 4), ["batch", f"{name}_length", 4]) for name in ("x", "past"))
+    first = body(g, lambda: [g.Concat(past, x, axis=1)])
+    second = body(g, lambda: [g.Abs(x) if is_longer else g.Concat(x, past, axis=1)])
+    y = g.If(g.input("flag", np.array(True)), then_branch=first, else_branch=second)
+    model = g.model([info(y, [None, None, 4], onnx.TensorProto.FLOAT)])
+    if is_longer:
+        with pytest.raises(ilc.Error, match=r"one shape from both branches.*\[batch, past_length \+ x_length, 4\] or"):
+            ilc.compile(model, "trt")
+    else:
+        assert ilc.compile(model, "trt").manifest["details"]["engine"]
 
 
 def test_the_listing_of_tensorrt_10():

@@ -239,6 +239,21 @@ def test_an_input_that_is_an_output(g, machine):
     assert_same(ilc.load(path).run(g.feeds), reference(g.model(), g.feeds))
 
 
+def test_float64_inputs_and_outputs(g, machine):
+    x, other = g.input("x", g.rand(3, 4).astype(float), ["batch", 4]), g.input("other", g.rand(4))
+    shift = g.const(g.rand(4).astype(float), g.input("shift", g.rand(4).astype(float)))
+    g.output(g.Add(g.Exp(x), shift, out="y"), g.Neg(other, out="minus"))
+    g.output("x", dims=["batch", 4])
+    rtx, feeds = machine("tensorrt-rtx"), {name: g.feeds[name] for name in ("x", "other")}
+    model, wanted = ilc.load(ilc.compile(g.model(), "trt-fp16").path), reference(g.model(), feeds)
+    for found in (model.run(feeds), model.run(feeds | {"other": DeviceArray(rtx.cuda, feeds["other"])})):
+        for name in ("x", "y"):
+            assert found[name].dtype == np.float64
+            np.testing.assert_allclose(found[name], wanted[name], atol=1e-5)
+    with pytest.raises(ilc.Error, match=r"'x' .* is float64, so it must be a numpy array"):
+        model.run(feeds | {"x": DeviceArray(rtx.cuda, feeds["x"])})
+
+
 def test_awkward_gpu_tensors(g, trt):
     model, x, cuda = ilc.load("model.ilc"), g.feeds["x"], trt.cuda
     assert_same({"y": model.run({"x": DeviceArray(cuda, x, offset=4)})["y"].numpy()}, reference(g.model(), g.feeds))
