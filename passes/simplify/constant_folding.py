@@ -40,7 +40,7 @@ def fold(patch: Patch, node: Node) -> Replacement:
     budget = max(FREE_BYTES, 2 * sum(tensor.value.nbytes for tensor in node.inputs if tensor.value is not None))
     if node.kind not in _SELECTIONS and _predicted_bytes(node) > budget:
         return None
-    values = _evaluate(patch.graph, node)
+    values = evaluate(patch.graph, node)
     if values is None or sum(value.nbytes for value in values) > budget:
         return None
     return [patch.constant(value) for value in values]
@@ -68,7 +68,7 @@ def _bytes_of(tensor: Tensor) -> float:
     return tensor.dtype.itemsize * math.prod(size if isinstance(size, int) else math.inf for size in tensor.shape)
 
 
-def _evaluate(graph: Graph, node: Node) -> Sequence[Array] | None:
+def evaluate(graph: Graph, node: Node) -> Sequence[Array] | None:
     """ONNX Runtime's answer, so that folding changes no result. A node that it refuses stays in the graph."""
     proto = standalone_proto(node)
     inputs = {name: tensor for name, tensor in zip(proto.input, node.inputs, strict=True) if name}

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ilc.passes import pipeline as portable
+from ilc.passes.fuse import trees
 from ilc.passes.ir import sizes
 from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.estimates import shares
@@ -88,6 +89,7 @@ PASSES: tuple[Pass, ...] = (
     Pass("bodies", partial(bodies.run, prepare=_prepare_body)),
     _LOWERABLE,
     *portable.PASSES[2:],  # the first two have run already
+    Pass("trees", trees.run),
     Pass("conv-transpose", conv_transpose.run),
     portable.PACKED_HEADS,
     _LOWERABLE,

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import ilc
-from tests.building import RUNNABLE_ISAS, assert_same, check, compiled
+from tests.building import RUNNABLE_ISAS, assert_same, check, compiled, f32, i64
 
 ML = {"domain": "ai.onnx.ml"}
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
@@ -96,3 +96,64 @@ def test_ensembles_that_compare_most_features_share_their_keys(g, missing_goes_l
         tree |= {"target_weights": [1.0, 2.0, 3.0], "nodes_missing_value_tracks_true": [missing_goes_left] * 5}
         g.output(g.TreeEnsembleRegressor(x, domain="ai.onnx.ml", **tree))
     assert [each["kind"] for each in check(g).manifest["details"]["kernels"]].count("loops") == 3
+
+
+def walks(model):
+    return [each["kind"] for each in model.manifest["details"]["kernels"]].count("walk trees")
+
+
+def single_trees(g, x, targets, count=4):
+    """Each reads its own five features."""
+    chosen = (g.Gather(x, g.rng.permutation(7)[:5], axis=1) for _ in range(count))
+    bases = g.rand(targets).tolist() if targets == 1 else None  # ONNX Runtime drops that of a target with no weight
+    return [g.TreeEnsembleRegressor(each, base_values=bases, **grown(g, 1, targets), **ML) for each in chosen]
+
+
+def bagged(g, x):
+    stack = g.Concat(*(g.Reshape(y, i64([1, -1, 3])) for y in single_trees(g, x, 3)), axis=0)
+    return g.ReduceMean(stack, axes=[0], keepdims=0)
+
+
+def boosted(g, x):
+    trees = single_trees(g, x, 3)
+    ones = g.ConstantOfShape(g.Shape(trees[0]), value=numpy_helper.from_array(f32([1])))
+    votes = (g.Where(g.Equal(g.ArgMax(y, axis=1), i64([[0, 1, 2]])), ones, f32(-0.5)) for y in trees)
+    return g.Sum(*(g.Mul(vote, g.rand()) for vote in votes))
+
+
+def isolated(g, x):
+    places = (g.Cast(g.Min(g.Abs(y), f32(2)), to=TensorProto.INT64) for y in single_trees(g, x, 1))
+    depths = (g.LabelEncoder(n, keys_int64s=[0, 1], values_floats=[2.0, 5.0], default_float=9.0, **ML) for n in places)
+    return g.Mean(*map(g.Log, depths))
+
+
+def side_by_side(g, x):
+    return g.ReduceSum(g.Concat(*single_trees(g, x, 1), axis=1), i64([1]))
+
+
+@pytest.mark.parametrize("rows", ["rows", 1, 70])
+@pytest.mark.parametrize("build", [bagged, boosted, isolated, side_by_side])
+def test_a_sum_of_single_trees_is_one_ensemble(g, build, rows):
+    x = g.input("x", f32(g.rng.choice(VALUES, (1 if rows == 1 else 70, 7))), [rows, 7])
+    g.output(build(g, x))
+    assert walks(check(g)) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda g, y, other: g.Sub(y, g.ReduceMax(y, axes=[0])),
+        lambda g, y, other: g.Mul(y, g.Cast(g.ArgMax(y), to=TensorProto.FLOAT)),
+        lambda g, y, other: g.Mul(y, g.rand(3, 1)),
+        lambda g, y, other: g.Mul(y, g.ReduceSum(y, i64([1]), keepdims=0)),
+        lambda g, y, other: g.Gather(y, i64([2, 0, 1])),
+        lambda g, y, other: g.Transpose(y),
+        lambda g, y, other: g.Max(y, other),
+    ],
+    ids=["reduced", "argmax", "constant", "broadcast", "gathered", "transposed", "two trees"],
+)
+def test_trees_stay_apart_if_their_rows_do_not(g, change):
+    """There are as many rows as targets, so that shapes alone do not tell."""
+    first, second = single_trees(g, g.input("x", f32(g.rng.choice(VALUES, (3, 7)))), 3, count=2)
+    g.output(g.Sum(change(g, first, second), second))
+    assert walks(check(g)) == 2
