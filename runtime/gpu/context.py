@@ -116,13 +116,15 @@ class Context:
                     timers.mark(1, self._handle)
             shapes = self._allocator.shapes | self._shapes
             fetch = partial(self._lend, in_place=in_place) if lends else self._download
-            fetches = [fetch(name, shapes[name], places.get(name)) for name in self._bindings.outputs]
+            fetches = {name: fetch(name, shapes[name], places.get(name)) for name in self._bindings.outputs}
         finally:  # the caller's memory and ours must be idle before either is touched
             cuda.call("cudaStreamSynchronize", self._handle)
         if timers:
             timers.end()
-        types = (float if name in self._bindings.widened else x for name, x in self._bindings.outputs.items())
-        return [x.astype(to) if isinstance(x, np.ndarray) else x for x, to in zip(fetches, types, strict=True)]
+        return [
+            x.astype(float if name in self._bindings.widened else x.dtype) if isinstance(x, np.ndarray) else x
+            for name, x in fetches.items()
+        ]
 
     def _adopt(self, name: str, value: Any) -> Input:
         try:
