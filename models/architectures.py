@@ -9,6 +9,7 @@ import torch
 import torchvision
 import transformers
 
+from models.export import Positional
 from models.torch_models import settle
 
 
@@ -19,17 +20,6 @@ class Network:
     axes: dict[int, str] = field(default_factory=lambda: {0: "batch"})
     output: str | int | None = None  # the one to keep, of several
     dynamo: bool = False
-
-
-class Positional(torch.nn.Module):
-    """The exporter wants tensors in and one tensor out."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.model, self.network = network.model, network
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.network.example, inputs, strict=True)))[self.network.output]
 
 
 def video() -> Network:
@@ -51,13 +41,12 @@ def deberta() -> Network:
     sizes = {"vocab_size": 30000, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
     relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
     shared = {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
-    config = transformers.DebertaV2Config(num_hidden_layers=6, **sizes, **relative, **shared)
-    return of_tokens(transformers.DebertaV2Model(config), "last_hidden_state")
+    return of_tokens(named("DebertaV2", num_hidden_layers=6, **sizes, **relative, **shared), "last_hidden_state")
 
 
 def conformer() -> Network:
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 6}
-    model = transformers.Wav2Vec2BertForCTC(transformers.Wav2Vec2BertConfig(vocab_size=500, **sizes))
+    model = named("Wav2Vec2Bert", "ForCTC", vocab_size=500, **sizes)
     return Network(model, {"input_features": torch.randn(2, 100, 160)}, {0: "batch", 1: "frames"}, "logits")
 
 
@@ -83,7 +72,7 @@ def super_resolution() -> Network:
 def forecaster() -> Network:
     """The TorchScript exporter writes an invalid graph for this one."""
     sizes = {"context_length": 512, "patch_length": 16, "patch_stride": 8, "num_input_channels": 7}
-    model = transformers.PatchTSTForPrediction(transformers.PatchTSTConfig(prediction_length=96, **sizes))
+    model = named("PatchTST", "ForPrediction", prediction_length=96, **sizes)
     return Network(model, {"past_values": torch.randn(2, 512, 7)}, output="prediction_outputs", dynamo=True)
 
 
@@ -206,7 +195,8 @@ NETWORKS: dict[str, Callable[[], Network]] = {
 def main(output: str, name: str) -> None:
     torch.manual_seed(0)
     network = NETWORKS[name]()
-    model, example = (network.model if network.output is None else Positional(network)).eval(), network.example
+    model, example = network.model, network.example
+    model = (model if network.output is None else Positional(model, list(example), [network.output])).eval()
     if network.dynamo:
         options = {"dynamo": True, "external_data": False, "dynamic_shapes": ((network.axes,) * len(example),)}
     else:

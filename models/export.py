@@ -1,6 +1,7 @@
 """Export a model from huggingface.co, with a dynamic batch and, where the model allows, other dynamic sizes."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,20 +38,20 @@ KINDS = {
 class Positional(torch.nn.Module):
     """The exporter wants tensors in and tensors out."""
 
-    def __init__(self, model: torch.nn.Module, kind: Kind) -> None:
+    def __init__(self, model: torch.nn.Module, inputs: Sequence[str], outputs: Sequence[str | int]) -> None:
         super().__init__()
-        self.model, self.kind = model, kind
+        self.model, self.inputs, self.outputs = model, inputs, outputs
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self.model(**dict(zip(self.kind.example, inputs, strict=True)))
-        return tuple(results[name] for name in self.kind.outputs)
+        results = self.model(**dict(zip(self.inputs, inputs, strict=True)))
+        return tuple(results[name] for name in self.outputs)
 
 
 def main(output: str, name: str, repository: str) -> None:
     kind = KINDS[name]
     model = getattr(transformers, kind.loader).from_pretrained(repository, attn_implementation="eager")
     torch.onnx.export(
-        Positional(model.encoder if name == "speech" else model, kind).eval(),
+        Positional(model.encoder if name == "speech" else model, list(kind.example), kind.outputs).eval(),
         tuple(kind.example.values()),
         output,
         input_names=list(kind.example),
