@@ -28,6 +28,8 @@ FOUR_BIT_ERROR = 0.4
 
 # Given the setting "stand_in", a target whose variants cannot be checked here may add one of this name, which can.
 STAND_IN = "stand-in"
+# The setting that holds the size of the source model, with its external data.
+SOURCE_BYTES = "source_bytes"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ilc.pipeline.tuning import tune
 from ilc.runtime.artifact import Archive
 from ilc.runtime.runners import Call
 from ilc.runtime.signature import Feeds
-from ilc.targets.target import Lowered, Target
+from ilc.targets.target import SOURCE_BYTES, Lowered, Target
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,9 @@ def lower(job: Job, graph: Graph, feeds: Feeds | None) -> tuple[Archive, Lowered
 
     def lower_with(changes: Mapping[str, Any]) -> tuple[Archive, Lowered]:
         own, settings = copy_graph(graph)[0], {**job.settings, **changes}
+        facts = {"stand_in": job.options.verify or job.options.self_check, SOURCE_BYTES: job.front_end.source.size}
         with step(f"lowering for {job.target.name}", job.progress):
-            lowered = job.target.lower(own, settings | {"stand_in": job.options.verify or job.options.self_check})
+            lowered = job.target.lower(own, settings | facts)
         if job.options.dump:
             dump(job.options.dump, {name: text.encode() for name, text in lowered.listings.items()})
         options, source = settings | job.options.recorded(), job.front_end.source

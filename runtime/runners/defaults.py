@@ -16,7 +16,7 @@ def with_defaults(archive: Archive, bind: Callable[[Shapes], Call]) -> Callable[
     details, defaults = archive.details, {}
     for position, spec in enumerate(archive.signature.inputs):
         if spec.optional:
-            # A page should fetch one file, so the wasm targets keep them after the weights.
+            # A page should fetch one file, so the wasm targets keep them with the weights.
             offset = details.get("default_offsets", {}).get(spec.name)
             data = archive.files[default_entry(position)] if offset is None else archive.files["weights.bin"][offset:]
             defaults[spec.name] = np.ndarray(details["default_shapes"][spec.name], spec.dtype, data)

@@ -1,6 +1,7 @@
 """Builds each model of the zoo for each target with no flags, and times `cpu` beside ONNX Runtime."""
 
 import argparse
+import math
 import sys
 import tempfile
 from collections import defaultdict
@@ -17,6 +18,7 @@ from scripts.benchmarks.tables import print_heading, print_row
 from scripts.benchmarks.zoo_models import ZOO
 
 TARGETS = ("cpu", "cpu-int16", "cpu-int8", "wasm", "trt-fp8")
+DOWNLOAD = ("model.mjs", "model.wasm", "weights.bin")
 
 
 def build(source: Path, target: str, folder: Path) -> tuple[Path | None, str]:
@@ -31,10 +33,11 @@ def build(source: Path, target: str, folder: Path) -> tuple[Path | None, str]:
             return None, "already quantized"
         print(f"{source.stem}, {target}: {error}", file=sys.stderr)
         return None, {ilc.MismatchError: "wrong", ilc.OptionError: "asks for a flag"}.get(type(error), "refused")
-    return (
-        built.path,
-        f"{built.manifest['verification']['status']}, {built.path.stat().st_size / source.stat().st_size:.0%}",
-    )
+    share = built.path.stat().st_size / source.stat().st_size
+    if target.startswith("wasm"):  # rounded up, so that 100% is no more than the source
+        download = sum(built.manifest["entries"][name]["size"] for name in DOWNLOAD)
+        share = math.ceil(100 * download / source.stat().st_size) / 100
+    return built.path, f"{built.manifest['verification']['status']}, {share:.0%}"
 
 
 def error_of(found: Any, wanted: Any) -> float:

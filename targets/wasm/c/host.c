@@ -3,6 +3,8 @@
  * calls `run`, and copies the outputs out. Both functions return 0, or the address of `exchange.failure`. */
 #include "program.c"
 
+#include "compression.h"
+
 #define EXPORT(name) __attribute__((export_name(#name))) name
 #define PAGE 65536
 #define MEMORY_LIMIT (1ll << 32)
@@ -36,7 +38,9 @@ extern char __heap_base;
 void *EXPORT(exchange_address)(void) { return &exchange; }
 char *EXPORT(weights_address)(void) { return (char *)round_up((u32)&__heap_base + THREAD_BYTES, PAGE); }
 
-static char *derived_address(void) { return weights_address() + round_up(FILE_BYTES, ARENA_ALIGNMENT); }
+/* The file has a `compressed_part`, the defaults of optional inputs, and then the program's own weights. */
+static char *program_weights(void) { return weights_address() + PREFIX_BYTES; }
+static char *derived_address(void) { return program_weights() + round_up(RESTORING_BYTES(WEIGHT_BYTES), ARENA_ALIGNMENT); }
 
 /* The module has no clock. A host that wants timers puts one in the table of functions, and passes its place or 0. */
 static i64 (*clock)(void);
@@ -88,15 +92,17 @@ failure *EXPORT(prepare)(void) {
   arena = (char *)(u32)end;
   planned_end = end + prepared.bytes;
   if (!grow_to(planned_end)) return fail(&job, &no_room, planned_end, MEMORY_LIMIT), outcome();
-  static int is_derived;
-  if (SETUP_COUNT && !is_derived) derive_constants(job.pool, job.threads, weights_address(), derived_address());
-  is_derived = 1;
+  static int is_set_up;
+  if (is_set_up) return 0;
+  decompress((u8 *)program_weights(), WEIGHT_BYTES, *(const compressed_part *)weights_address());
+  if (SETUP_COUNT) derive_constants(job.pool, job.threads, program_weights(), derived_address());
+  is_set_up = 1;
   return 0;
 }
 
 /* A module cannot look at the world, so whoever wants to stop a call does it from another thread, by setting
  * `exchange.failure`. Handing a call to a thread is worth it only after `run_briefly` has given up on it. */
-static const fault TOO_LONG = {"the call is not brief", ""};
+static const fault TOO_LONG = {"", ""}; /* no user sees it */
 #define BRIEF_WORK (4 * PATIENCE)
 
 static int is_brief;
@@ -114,7 +120,7 @@ failure *EXPORT(run)(void) {
   start_call(&state, clock ? timers : 0, IS_RANDOM ? draws += DRAWS_PER_CALL : 0);
   job job = new_job();
   job.patience = BRIEF_WORK;
-  run_steps(job, &state, &prepared, arena, weights_address(), derived_address(), (const void *const *)tensors, tensors + INPUT_COUNT);
+  run_steps(job, &state, &prepared, arena, program_weights(), derived_address(), (const void *const *)tensors, tensors + INPUT_COUNT);
   return outcome();
 }
 
