@@ -1,4 +1,4 @@
-"""Makes one ensemble of a sum of single trees, as skl2onnx writes bagging, AdaBoost and isolation forests.
+"""Makes one ensemble of a sum of single trees, as skl2onnx writes bagging, isolation forests and AdaBoostClassifier.
 
 Whatever is computed row by row from one tree's output depends only on the leaf that the row reaches. So it is computed
 now, for each leaf, and becomes that leaf's weights.
@@ -63,7 +63,7 @@ def run(graph: Graph) -> int:
 
 
 def _of_tree(node: Node) -> _ByLeaf | None:
-    """One that is not well formed is left for the lowering to refuse."""
+    """If its lists fit one another. The lowering checks the rest."""
     attrs, targets = node.attrs, node.attrs.get("n_targets", 1)
     is_plain = attrs.get("aggregate_function", "SUM") == "SUM" and attrs.get("post_transform", "NONE") == "NONE"
     trees, ids = attrs.get("nodes_treeids", ()), attrs.get("nodes_nodeids", ())
@@ -142,11 +142,9 @@ def _keeps_rows_apart(node: Node, has_rows: list[bool]) -> bool:
         return all(each.rank == node.outputs[0].rank for each in compress(node.inputs, has_rows))
     if node.kind == "Gather":
         return has_rows == [False, True] and node.attrs.get("axis", 0) == 0
-    if any(has_rows[1:]):
-        return False
-    if node.kind in ("ArgMax", "ArgMin"):
-        return bool(node.attrs.get("axis", 0) % len(shape_of(x)))
-    return node.kind in REDUCTIONS.split() and 0 not in _reduced_axes(node)
+    if node.kind in ("ArgMax", "ArgMin", "Concat"):
+        return all(has_rows) and node.attrs.get("axis", 0) % len(shape_of(x)) != 0
+    return node.kind in REDUCTIONS.split() and not any(has_rows[1:]) and 0 not in _reduced_axes(node)
 
 
 def _reduced_axes(node: Node) -> list[int]:
@@ -155,7 +153,7 @@ def _reduced_axes(node: Node) -> list[int]:
 
 
 def _terms(node: Node) -> list[Tensor]:
-    """What the node adds up, if it does: tensors of one shape, whose elements are in the order of its own."""
+    """What the node adds up, if it does. Each has as many elements as the result and in its order, reshaped or not."""
     terms = node.inputs if node.kind in ("Mean", "Sum") else []
     if node.kind in ("ReduceMean", "ReduceSum") and (stack := made_by(node.inputs[0], "Concat")):
         axis = stack.attrs["axis"] % len(shape_of(node.inputs[0]))

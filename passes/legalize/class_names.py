@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from ilc.passes.ir.graph import Graph, Tensor
+from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import only_made_for
 from ilc.passes.ir.rewrite import remove_if_unused, rewrite
 
@@ -24,8 +24,23 @@ def run(graph: Graph) -> int:
             labels[name] = found
             graph.declared_outputs[position] = onnx.ValueInfoProto(name=name)
     graph.labels = graph.labels | labels
+    # Within an ensemble, only a classifier's scores are read.
+    unread = [node for node in graph.nodes if _has_names(node) and not node.outputs[0].users]
+    for node in unread:
+        _take_names(node)
     rewrite(graph)
-    return len(labels)
+    return len(labels) + len(unread)
+
+
+def _has_names(node: Node) -> bool:
+    return node.kind in _CLASSIFIERS and bool(node.attrs.get("classlabels_strings"))
+
+
+def _take_names(classifier: Node) -> list[str | int]:
+    """It then gives their positions."""
+    names = _text(classifier.attrs.pop("classlabels_strings"))
+    classifier.attrs[_CLASSIFIERS[classifier.kind]], classifier.stale = list(range(len(names))), True
+    return names
 
 
 def _text(names: Iterable[bytes | str | int]) -> list[str | int]:
@@ -53,9 +68,8 @@ def _number(output: Tensor) -> dict[str, object] | None:
     label = _behind(output, "Identity", "Reshape")
     if not (node := label.producer) or len(label.users) > 1:
         return None
-    if node.kind in _CLASSIFIERS and label is node.outputs[0] and node.attrs.get("classlabels_strings"):
-        names = _text(node.attrs.pop("classlabels_strings"))
-        node.attrs[_CLASSIFIERS[node.kind]] = list(range(len(names)))
+    if _has_names(node) and label is node.outputs[0]:
+        names = _take_names(node)
     elif node.kind in _LOOKUPS and (table := node.inputs[0].value) is not None and table.dtype == object:
         names = _text(table.ravel())
         node.inputs[0] = Tensor(node.inputs[0].name, np.arange(table.size).reshape(table.shape))

@@ -139,6 +139,17 @@ def test_a_sum_of_single_trees_is_one_ensemble(g, build, rows):
     assert walks(check(g)) == 1
 
 
+def test_a_mean_of_classifiers_of_two_named_classes(g):
+    x, scores = g.given(f32(g.rng.choice(VALUES, (70, 5))), ["rows", 5]), []
+    for n in range(3):
+        attrs = {name.replace("target_", "class_"): value for name, value in grown(g, 1, 1).items()}
+        attrs |= {"class_weights": g.rng.random(len(attrs["class_ids"])).tolist(), "n_targets": None}
+        outputs = [f"label{n}", f"scores{n}"]
+        scores.append(g.TreeEnsembleClassifier(x, classlabels_strings=["no", "yes"], out=outputs, **attrs, **ML)[1])
+    g.output(g.Mean(*scores))
+    assert walks(check(g)) == 1
+
+
 @pytest.mark.parametrize(
     "change",
     [
