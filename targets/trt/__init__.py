@@ -82,12 +82,12 @@ def _legalize(graph: Graph, settings: Mapping[str, Any], precision: str) -> list
     # Not among the passes, because `ilc build` starts here, with a graph that an earlier release may have stored.
     unread_rows.run(graph)
     constants.run(graph)
-    had_float64 = float64.narrow(graph, is_allowed=precision != "fp32")
+    notes = float64.run(graph, may_round=precision != "fp32")
     lint(graph, may_mix=precision != "fp8" and takes_int8_beside_fp8(settings))
     scales.run(graph)
     older_opset.run(graph, _OPSET)
     name_uniquely(graph)
-    return [float64.NOTE] * had_float64
+    return notes
 
 
 def _lower(graph: Graph, settings: Mapping[str, Any], precision: str) -> Lowered:

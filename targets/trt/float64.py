@@ -1,6 +1,6 @@
 """Makes float32 of float64 in the stored graph, where the check sees it. TensorRT's parser would do so unseen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -9,27 +9,36 @@ from onnx import TensorProto, numpy_helper
 from ilc.passes.ir import subgraphs
 from ilc.passes.ir.copy import copy_graph
 from ilc.passes.ir.graph import Array, Graph, Node, Tensor
+from ilc.passes.ir.match import made_by
 from ilc.passes.ir.rewrite import redirect
 from ilc.runtime.errors import UnsupportedError
 
-NOTE = "TensorRT has no float64, so the engine computes it in float32. Inputs and outputs keep their types"
-
+_WARNING = (
+    "WARNING: TensorRT has no float64, so the engine computes it in float32, with 7 digits. "
+    "Only real inputs (--calib or --inputs) can show whether those are enough"
+)
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "stash_type", "to")
+_DISCRETE = ("Ceil", "Floor", "Mod", "Range", "Round")
+_DIFFERENCES = ("Add", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub", "Sum")
+_PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
 
 
-def narrow(graph: Graph, is_allowed: bool) -> bool:
-    """Whether there was any. The model's own inputs and outputs stay float64, behind Casts."""
+def run(graph: Graph, may_round: bool) -> list[str]:
+    """Returns notes for the user. The model's own inputs and outputs stay float64, behind Casts."""
     subgraphs.open_all(opened := copy_graph(graph)[0])
     nodes = [node for each in subgraphs.graphs_in(opened) for node in (*each.nodes, each.sink) if any(_wide(node))]
-    if not nodes and not any(x.dtype == np.float64 for x in graph.inputs):
-        return False
-    if not is_allowed:
-        way_out = "The targets of lower precision, such as trt-fp16, allow that, and check the error"
-        raise _refusal(f"the model has float64, which it would compute as float32. {way_out}")
-    for node in nodes:
-        if reason := _needs_float64(node):
-            raise _refusal(f"it would compute float64 as float32, and {node} {reason}. cpu and cuda have float64")
+    rounding = [node for node in nodes if not _is_exact(node)]
+    for node in rounding:
+        if reason := _needs_float64(node, graph.defaults):
+            raise _refusal(f"{node} {reason}. The targets cpu and cuda have float64")
+    if rounding and not may_round:
+        raise _refusal(f"{rounding[0]} would lose digits. The targets of lower precision, such as trt-fp16, allow that")
+    if nodes:
+        _narrow(graph)
+    return [_WARNING] * bool(rounding)
 
+
+def _narrow(graph: Graph) -> None:
     subgraphs.open_all(graph)
     outputs = {position: y for position, y in enumerate(graph.sink.inputs) if y.dtype == np.float64}
     for x in (x for x in graph.inputs if x.dtype == np.float64):
@@ -44,7 +53,6 @@ def narrow(graph: Graph, is_allowed: bool) -> bool:
     subgraphs.close_all(graph)
     for position, y in outputs.items():
         graph.sink.inputs[position] = y if y in graph.inputs else _widened(graph, y)
-    return True
 
 
 def _widened(graph: Graph, y: Tensor) -> Tensor:
@@ -55,7 +63,7 @@ def _widened(graph: Graph, y: Tensor) -> Tensor:
 
 
 def narrow_edges(graph: onnx.GraphProto) -> None:
-    """Of what `narrow` left, for the parser. The runner converts the arrays."""
+    """Of what `run` left, for the parser. The runner converts the arrays."""
     for info in (*graph.input, *graph.output, *graph.value_info):
         info.CopyFrom(_narrowed(info))
     for to in (each for node in graph.node if node.op_type == "Cast" for each in node.attribute if each.name == "to"):
@@ -70,7 +78,7 @@ def _narrowed(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
 
 
 def _refusal(cause: str) -> UnsupportedError:
-    return UnsupportedError(f"TensorRT would get this graph wrong: {cause}.")
+    return UnsupportedError(f"TensorRT does not have float64, which it would compute as float32, and {cause}.")
 
 
 def _wide(node: Node) -> Iterator[Tensor]:
@@ -82,17 +90,30 @@ def _wide_attributes(node: Node) -> dict[str, Array]:
     return {name: numpy_helper.to_array(x) for name, x in tensors.items() if x.data_type == TensorProto.DOUBLE}
 
 
-def _needs_float64(node: Node) -> str | None:
+def _is_exact(node: Node) -> bool:
+    """Whether it only converts between float32 and float64, or hands out what was float32."""
+    if node.kind == "Cast":
+        return np.float32 in (node.inputs[0].dtype, node.outputs[0].dtype)
+    casts = (made_by(x, "Cast") for x in _wide(node))
+    return not node.outputs and all(cast and cast.inputs[0].dtype == np.float32 for cast in casts)
+
+
+def _needs_float64(node: Node, defaults: Mapping[str, Array]) -> str | None:
     """The faults that the check's samples could miss."""
-    if node.kind in ("Cast", "CastLike") and np.dtype(node.outputs[0].dtype).kind in "iu":
+    is_integer = node.kind in ("Cast", "CastLike") and np.dtype(node.outputs[0].dtype).kind in "iu"
+    if is_integer or node.kind in _DISCRETE:
         return "makes integers of it, which could then be off by one"
-    if node.kind == "Range":
-        return "counts in it, so its length could change"
     limits = np.finfo(np.float32)
-    for value in (*(x.value for x in _wide(node) if x.value is not None), *_wide_attributes(node).values()):
-        largest = np.abs(value[np.isfinite(value)]).max(initial=0)
-        if largest > float(limits.max) or 0 < largest < float(limits.smallest_normal):
-            return f"has a constant of {largest:.3g}, which is out of that range"
+    constants = [defaults.get(x.name) if x.value is None else x.value for x in _wide(node)]
+    for value in (x for x in (*constants, *_wide_attributes(node).values()) if x is not None):
+        if not (sizes := np.abs(value[np.isfinite(value) & (value != 0)])).size:
+            continue
+        # In a sum of products, a tiny weight is lost beside the others in any precision.
+        largest, least = sizes.max(), sizes.max() if node.kind in _PRODUCTS else sizes.min()
+        if largest > float(limits.max) or least < float(limits.smallest_normal):
+            return f"has a constant of {largest if largest > float(limits.max) else least:.3g}, out of float32's range"
+        if node.kind in _DIFFERENCES and largest > 2**24:
+            return f"has a constant of {largest:.3g}, beside which float32 cannot tell whole numbers apart"
     return None
 
 

@@ -12,6 +12,7 @@ from ilc.passes.ir.graph import Graph, Node, Tensor
 from ilc.passes.ir.match import made_by
 from ilc.passes.ir.parameters import shape_of
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
+from ilc.passes.ir.subgraphs import graphs_in
 from ilc.passes.quantization.layers import stored_types, type_name
 from ilc.passes.shapes import bodies
 from ilc.passes.shapes.inference import infer
@@ -83,11 +84,12 @@ def lint(graph: Graph, may_mix: bool = False) -> None:
 
 def _refuse_uneven_branches(graph: Graph) -> None:
     """IIfConditional asks for equal shapes. Given others, TensorRT-RTX builds some and fails inside on the rest."""
-    if not any(node.kind == "If" for node in graph.nodes):
+    if not any(node.subgraphs for node in graph.nodes):
         return
     bodies.run(own := copy_graph(graph)[0], prepare=lambda body: None)
     for node in own.nodes:
         infer(own, node)
+    for node in (node for each in graphs_in(own) for node in each.nodes):
         # TensorRT may settle a condition on sizes as it builds.
         if node.kind != "If" or node.inputs[0].symbolic is not None:
             continue
@@ -102,9 +104,10 @@ def _refuse_uneven_branches(graph: Graph) -> None:
 
 
 def _is_unequal(a: sizes.Dim, b: sizes.Dim) -> bool:
-    """Two dimensions may always be equal in use. A size is not that with a number or a dimension added."""
+    """Two dimensions may always be equal in use. A dimension and a number are not, nor a size and that with more."""
     terms = {monomial: factor for monomial, factor in sizes.terms(a - b).items() if factor}
-    return len({x > 0 for x in terms.values()}) == 1 and all(x.op == "symbol" for each in terms for x in each)
+    differs = len({x > 0 for x in terms.values()}) == 1 or isinstance(a, int) != isinstance(b, int)
+    return differs and all(x.op == "symbol" for each in terms for x in each)
 
 
 def _some(names: list[str]) -> str:

@@ -332,13 +332,36 @@ def test_float64_is_not_narrowed_silently(g):
     [
         (lambda g, x: g.Cast(g.Cast(x, to=onnx.TensorProto.INT64), to=onnx.TensorProto.DOUBLE), "makes integers of it"),
         (lambda g, x: g.Div(x, np.array(1e60)), r"a constant of 1e\+60"),
-        (lambda g, x: g.Log(g.Add(g.Abs(x), np.array(1e-300))), "a constant of 1e-300"),
+        (lambda g, x: g.Log(g.Add(g.Abs(x), np.array([1, 1, 1, 1e-300]))), "a constant of 1e-300"),
+        (lambda g, x: g.Mul(x, g.const(np.array(1e60), g.input("scale", np.array(1.0)))), r"a constant of 1e\+60"),
+        (lambda g, x: g.Sub(x, np.array(1700000050.0)), "cannot tell whole numbers apart"),
+        (lambda g, x: g.Floor(x), "makes integers of it"),
     ],
 )
 def test_float64_that_float32_cannot_stand_for(g, build, message):
     g.output(build(g, g.given(g.rand(4).astype(float))))
     with pytest.raises(ilc.Error, match=message):
         ilc.compile(g.model(), "trt-fp16", defer=True)
+
+
+def test_float64_at_the_edges_alone_loses_nothing(g):
+    x = g.Cast(g.given(g.rand(4).astype(float)), to=onnx.TensorProto.FLOAT)
+    g.output(g.Cast(g.Exp(x), to=onnx.TensorProto.DOUBLE))
+    manifest = ilc.compile(g.model(), "trt").manifest
+    assert (manifest["verification"]["status"], manifest["notes"]) == ("simulated", [])
+
+
+def test_uneven_branches_within_a_branch(g):
+    x, flag = g.given(g.rand(3, 4), ["n", 4]), g.input("flag", np.array(True))
+
+    def uneven():
+        return [
+            g.If(flag, then_branch=body(g, lambda: [g.Abs(x)]), else_branch=body(g, lambda: [g.const(g.rand(1, 4))]))
+        ]
+
+    y = g.If(flag, then_branch=body(g, uneven), else_branch=body(g, lambda: [g.Neg(x)]))
+    with pytest.raises(ilc.Error, match=r"one shape from both branches.*\[n, 4\] or \[1, 4\]"):
+        ilc.compile(g.model([info(y, [None, 4], onnx.TensorProto.FLOAT)]), "trt")
 
 
 def test_float64_inside_a_branch(g):
