@@ -12,6 +12,7 @@ import numpy as np
 from ilc.passes.ir import sizes
 from ilc.passes.ir.graph import Graph
 from ilc.passes.ir.parameters import shape_of
+from ilc.passes.pipeline import TIED_EMBEDDINGS
 from ilc.runtime.artifact import Bytes, as_entry
 from ilc.runtime.errors import UnsupportedError
 from ilc.runtime.runners.wasm import MODULE, WEIGHTS
@@ -89,6 +90,11 @@ def _modules(source: str, stamp: bytes, has_threads: bool) -> dict[str, Bytes]:
     }
 
 
+def _over_budget(code_bytes: int, default_bytes: int) -> str:
+    way_out = "; with --freeze-defaults, the defaults would shrink too" * (default_bytes > code_bytes)
+    return f"the download is larger than the source, even with its weights compressed{way_out}"
+
+
 def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
     isa, choices = read_choices(SIMD128, settings)
     (generated,) = generate(graph, [(isa, replace(choices, compact=True))])
@@ -116,14 +122,17 @@ def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
         return as_entry(loader_text(graph, offsets, build).encode())
 
     # Restoring weights delays the first call, so only enough are compressed to keep a download within its source.
-    download = max(map(len, modules.values())) + len(loader(plain_bytes)) + plain_bytes
-    start, tail = compress_tail(weights, download - settings.get(SOURCE_BYTES, download))
+    code_bytes = max(map(len, modules.values())) + len(loader(plain_bytes))
+    budget = settings.get(SOURCE_BYTES, _MEMORY_LIMIT)
+    start, tail = compress_tail(weights, code_bytes + plain_bytes - budget)
     file = np.concatenate([as_entry(_HEADER.pack(start, len(tail)) + defaults), weights[:start], tail, as_entry(stamp)])
     entries = modules | {WEIGHTS: file, LOADER: loader(len(file))}
     # TypeScript looks for the second name when it sees an import of model.mjs.
     entries["model.d.ts"] = entries["model.d.mts"] = as_entry(declarations_text(graph).encode())
     details = generated.details | {"default_offsets": offsets}
-    return Lowered(entries, {"packages": ["wasmtime"]}, details, {"program.c": source}, advice=generated.advice)
+    notes = [_over_budget(code_bytes, len(defaults))] * (code_bytes + len(file) > budget)
+    listings = {"program.c": source}
+    return Lowered(entries, {"packages": ["wasmtime"]}, details, listings, advice=generated.advice, notes=notes)
 
 
 WASM = Target(
@@ -131,7 +140,7 @@ WASM = Target(
     summary="A standalone WebAssembly module with SIMD, for browsers and Node.",
     precision=FP32,
     runtime="wasmtime",
-    passes=PASSES,
+    passes=(*PASSES, TIED_EMBEDDINGS),
     screen=lambda graph, settings, is_thorough: screen(graph, SIMD128, is_thorough),
     lower=_lower,
     settings=lambda given: {name: bool(given.get(name)) for name in ("threads", "direct")},
@@ -148,4 +157,5 @@ WASM_INT8 = replace(
     name="wasm-int8",
     summary="The same with 8-bit weights and integer kernels, within an error budget.",
     precision=Precision("int8", LOW_PRECISION_ERROR, lambda settings: int8_rules(SIMD128)),
+    passes=PASSES,  # a tied table would stay in float32, which is larger than two in int8
 )

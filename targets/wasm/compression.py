@@ -20,7 +20,7 @@ _LEAST_GAIN = 0.02
 def compress_tail(weights: Bytes, excess: int) -> tuple[int, Bytes]:
     """Where the compressed part starts, and that part. It takes as few blocks as will save `excess` bytes.
 
-    If that is out of reach, it takes those that save the most.
+    If that is out of reach, it takes those that save the most. The weights are a whole number of words.
     """
     blocks, saved, best = list[bytes](), 0, (0, 0)
     starts = range(0, len(weights), BLOCK)

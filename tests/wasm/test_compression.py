@@ -37,7 +37,7 @@ def read_whole(g, table):
 def test_a_download_is_no_larger_than_its_source(g, kind):
     read_whole(g, TABLES[kind](g.rng, 150_016))
     built = ilc.compile(g.model(), "wasm", verify=False)
-    assert download(built) <= g.model().ByteSize()
+    assert download(built) <= g.model().ByteSize() and not built.manifest["notes"]
     (found,), (wanted,) = ilc.load(built.path).run(g.feeds).values(), reference(g.model(), g.feeds).values()
     assert found.tobytes() == wanted.tobytes()
 
@@ -54,6 +54,20 @@ def test_blocks_that_do_not_shrink_and_a_default_come_back_too(g):
         assert {name: y.tobytes() for name, y in model.run(g.feeds).items()} == {
             name: y.tobytes() for name, y in wanted.items()
         }
+
+
+def test_tied_embeddings_are_stored_once(g):
+    table = g.const(g.rand(3000, 64))
+    g.output(g.MatMul(g.Tanh(g.Gather(table, g.given(np.array([[5, 2999]])))), g.Transpose(table)))
+    built = ilc.compile(g.model(), "wasm")
+    assert download(built) <= g.model().ByteSize() and built.manifest["verification"]["status"] == "verified"
+
+
+def test_a_download_that_stays_larger_has_a_note(g):
+    g.output(g.MatMul(g.given(g.rand(2, 100)), g.const(g.rand(100, 300), g.input("w", g.rand(100, 300)))))
+    built = ilc.compile(g.model(), "wasm", verify=False)
+    assert download(built) > g.model().ByteSize()
+    assert "larger than the source, even with its weights compressed; with --freeze" in built.manifest["notes"][-1]
 
 
 def test_no_more_is_compressed_than_needed(g):
