@@ -27,7 +27,7 @@ from ilc.targets.target import FP32, LOW_PRECISION_ERROR, Lowered, Precision, Ta
 from ilc.targets.trt import constants, float64, placement, scales
 from ilc.targets.trt.audit import audit
 from ilc.targets.trt.builder import build_engine, parse
-from ilc.targets.trt.lint import adapt_quantization, lint, takes_int8_beside_fp8
+from ilc.targets.trt.lint import adapt_quantization, lint, refuse_uneven_branches, takes_int8_beside_fp8
 from ilc.targets.trt.profiles import resolve_profiles, shape_ranges
 from ilc.targets.trt.settings import OLDEST, Builder, check_settings, choose_builder
 
@@ -84,6 +84,8 @@ def _legalize(graph: Graph, settings: Mapping[str, Any], precision: str) -> list
     constants.run(graph)
     notes = float64.run(graph, may_round=precision != "fp32")
     lint(graph, may_mix=precision != "fp8" and takes_int8_beside_fp8(settings))
+    if not settings["defer"]:  # `ilc build` comes here again
+        refuse_uneven_branches(graph)
     scales.run(graph)
     older_opset.run(graph, _OPSET)
     name_uniquely(graph)

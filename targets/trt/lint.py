@@ -66,7 +66,6 @@ def takes_int8_beside_fp8(settings: Mapping[str, Any]) -> bool:
 
 
 def lint(graph: Graph, may_mix: bool = False) -> None:
-    _refuse_uneven_branches(graph)
     problems: dict[str, list[str]] = defaultdict(list)
     for name, x in (*((x.name, x) for x in graph.inputs), *graph.outputs.items()):
         if x.dtype is not None and x.dtype.name not in _EDGE_TYPES:
@@ -82,7 +81,7 @@ def lint(graph: Graph, may_mix: bool = False) -> None:
         raise UnsupportedError("\n".join(["TensorRT would refuse this graph, or get it wrong:", *lines, way_out]))
 
 
-def _refuse_uneven_branches(graph: Graph) -> None:
+def refuse_uneven_branches(graph: Graph) -> None:
     """IIfConditional asks for equal shapes. Given others, TensorRT-RTX builds some and fails inside on the rest."""
     if not any(node.subgraphs for node in graph.nodes):
         return

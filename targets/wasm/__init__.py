@@ -98,7 +98,7 @@ def _over_budget(code_bytes: int, default_bytes: int) -> str:
 def _lower(graph: Graph, settings: Mapping[str, Any]) -> Lowered:
     isa, choices = read_choices(SIMD128, settings)
     (generated,) = generate(graph, [(isa, replace(choices, compact=True))])
-    weights, defaults, offsets = generated.weights, b"", {}
+    weights, defaults, offsets = generated.weights, bytearray(), {}
     for name, value in graph.defaults.items():
         offsets[name] = _HEADER.size + len(defaults)
         defaults += value.tobytes() + bytes(-value.nbytes % ALIGNMENT)
