@@ -30,7 +30,7 @@ def labelled(call: Call, labels: Labels) -> Call:
             if each["form"] == "text":
                 outputs[name] = tables[name][outputs[name]]
             else:
-                columns = [x.data for x in np.atleast_2d(outputs[name]).T]  # faster than lists
+                columns = np.atleast_2d(outputs[name]).T.tolist()
                 outputs[name] = _maps_maker(len(columns))(zip(*columns, strict=True), *each["names"])
         return outputs
 
