@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.grpc.model_config_pb2 import TYPE_FP32, ModelConfig
 
 import ilc
 from ilc.runtime import artifact
@@ -425,6 +425,15 @@ def test_ranges_from_inputs_are_called_that(g):
     np.savez("real.npz", **perceptron(g).feeds)
     g.save()
     assert "ranges come from --inputs" in ilc_("compile", "model.onnx", "-t", "trt-fp8", "--inputs", "real.npz")
+
+
+def test_triton_is_told_the_engines_float32_for_float64(g, machine):
+    g.output(g.Exp(g.given(g.rand(3, 4).astype(float))))
+    machine("tensorrt")
+    path = ilc.compile(g.model(), "trt-fp16", "m.ilc").path
+    assert "are float32 there" in ilc_("export", path, "--triton", "-o", "repository")
+    config = text_format.Parse(Path("repository/m/config.pbtxt").read_text(), ModelConfig())
+    assert [x.data_type for x in (*config.input, *config.output)] == [TYPE_FP32] * 2
 
 
 def test_an_engine_of_the_full_builder_goes_into_a_triton_repository(g, machine):
