@@ -18,13 +18,13 @@ from ilc.passes.ir.graph import Array, Graph, Node, Tensor
 from ilc.passes.ir.match import RESHAPES, has_exact_shape, made_by
 from ilc.passes.ir.parameters import shape_of
 from ilc.passes.ir.rewrite import Patch, Replacement, rewrite
+from ilc.passes.legalize.tabular import REGRESSOR
 from ilc.passes.shapes.inference import infer
-from ilc.passes.shapes.rules import ELEMENTWISE_BROADCASTING, ELEMENTWISE_UNARY, REDUCTIONS
+from ilc.passes.shapes.rules import REDUCTIONS
 from ilc.passes.simplify.constant_folding import evaluate
 from ilc.passes.simplify.reshapes import reshape_to
+from ilc.passes.simplify.row_wise import ELEMENTWISE
 
-_REGRESSOR = "ai.onnx.ml.TreeEnsembleRegressor"
-_ELEMENTWISE = f"{ELEMENTWISE_UNARY} {ELEMENTWISE_BROADCASTING} Clip".split()
 _COLUMNS = ("falsenodeids", "featureids", "missing_value_tracks_true", "modes", "nodeids", "truenodeids", "values")
 _WEIGHTS = ("target_treeids", "target_nodeids", "target_ids", "target_weights")
 # Of one table.
@@ -47,14 +47,14 @@ class _ByLeaf:
 
 
 def run(graph: Graph) -> int:
-    if sum(node.kind == _REGRESSOR for node in graph.nodes) < 2:
+    if sum(node.kind == REGRESSOR for node in graph.nodes) < 2:
         return 0
     known: dict[Tensor, _ByLeaf] = {}
 
     def merge(patch: Patch, node: Node) -> Replacement:
         if node.undecided or any(x.shape is None for x in (*node.inputs, *node.outputs) if x):
             return None
-        if found := _of_tree(node) if node.kind == _REGRESSOR else _of_rows(graph, node, known):
+        if found := _of_tree(node) if node.kind == REGRESSOR else _of_rows(graph, node, known):
             known[node.outputs[0]] = found
             return None
         return _merged(patch, node, known) if node.outputs[0].dtype == np.float32 else None
@@ -123,7 +123,7 @@ def _of_rows(graph: Graph, node: Node, known: dict[Tensor, _ByLeaf]) -> _ByLeaf 
 
 def _for_every_row(x: Tensor, reader: Node) -> Array | None:
     """The value of an operand that all rows read alike."""
-    has_rows = reader.kind in _ELEMENTWISE and x.rank == reader.outputs[0].rank
+    has_rows = reader.kind in ELEMENTWISE and x.rank == reader.outputs[0].rank
     if x.value is not None and has_rows:
         return x.value[:1] if x.value.tobytes() == x.value[:1].tobytes() * len(x.value) else None
     if x.value is not None:
@@ -138,18 +138,13 @@ def _for_every_row(x: Tensor, reader: Node) -> Array | None:
 def _keeps_rows_apart(node: Node, has_rows: list[bool]) -> bool:
     """`has_rows` is for each input."""
     x = node.inputs[0]
-    if node.kind in _ELEMENTWISE:
+    if node.kind in ELEMENTWISE:
         return all(each.rank == node.outputs[0].rank for each in compress(node.inputs, has_rows))
     if node.kind == "Gather":
         return has_rows == [False, True] and node.attrs.get("axis", 0) == 0
     if node.kind in ("ArgMax", "ArgMin", "Concat"):
         return all(has_rows) and node.attrs.get("axis", 0) % len(shape_of(x)) != 0
-    return node.kind in REDUCTIONS.split() and not any(has_rows[1:]) and 0 not in _reduced_axes(node)
-
-
-def _reduced_axes(node: Node) -> list[int]:
-    axes = node.inputs[1] if node.inputs[1:] else None
-    return parameters.reduced_axes(node.inputs[0], axes, node.attrs.get("noop_with_empty_axes", 0))
+    return node.kind in REDUCTIONS.split() and not any(has_rows[1:]) and 0 not in parameters.axes_reduced_by(node)
 
 
 def _terms(node: Node) -> list[Tensor]:
@@ -157,7 +152,7 @@ def _terms(node: Node) -> list[Tensor]:
     terms = node.inputs if node.kind in ("Mean", "Sum") else []
     if node.kind in ("ReduceMean", "ReduceSum") and (stack := made_by(node.inputs[0], "Concat")):
         axis = stack.attrs["axis"] % len(shape_of(node.inputs[0]))
-        if _reduced_axes(node) == [axis] and all(x.shape and x.shape[axis] == 1 for x in stack.inputs):
+        if parameters.axes_reduced_by(node) == [axis] and all(x.shape and x.shape[axis] == 1 for x in stack.inputs):
             terms = stack.inputs
     if len({x.shape for x in terms}) != 1:
         return []
@@ -169,7 +164,7 @@ def _merged(patch: Patch, node: Node, known: dict[Tensor, _ByLeaf]) -> Replaceme
     found = list(filter(None, terms))
     if len(found) < max(len(terms), 2) or len({(each.tree.x, each.table[0].size) for each in found}) > 1:
         return None
-    total = patch.add_node(_REGRESSOR, [found[0].tree.x], [True], _ensemble(found)).outputs[0]
+    total = patch.add_node(REGRESSOR, [found[0].tree.x], [True], _ensemble(found)).outputs[0]
     if "Mean" in node.kind:
         total = patch.add("Div", total, np.array(len(found), np.float32))
     return reshape_to(patch, total, node.outputs[0].shape)

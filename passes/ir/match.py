@@ -74,8 +74,7 @@ def trailing_mean(tensor: Tensor) -> tuple[Tensor, int] | None:
     node = made_by(tensor, "ReduceMean")
     if not node or node.undecided or not node.attrs.get("keepdims", 1) or not (x := node.inputs[0]).rank:
         return None
-    axes = node.inputs[1] if node.inputs[1:] else None
-    gone = parameters.reduced_axes(x, axes, node.attrs.get("noop_with_empty_axes", 0))
+    gone = parameters.axes_reduced_by(node)
     return (x, gone[0] - x.rank) if gone and gone == list(range(gone[0], x.rank)) else None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ilc.passes.ir import sizes
-from ilc.passes.ir.graph import Array, Tensor
+from ilc.passes.ir.graph import Array, Node, Tensor
 from ilc.passes.ir.sizes import Dim, Shape
 
 MAX_TRACKED = 256  # elements of a tensor whose values are followed at compile time
@@ -91,6 +91,11 @@ def reduced_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> l
     rank = len(shape_of(x))
     listed = sorted({axis_in(axis, rank) for axis in integers(axes)}) if axes else []
     return listed if listed or noop_with_empty_axes else list(range(rank))
+
+
+def axes_reduced_by(node: Node) -> list[int]:
+    axes = node.inputs[1] if node.inputs[1:] else None
+    return reduced_axes(node.inputs[0], axes, node.attrs.get("noop_with_empty_axes", 0))
 
 
 def permutation(rank: int, perm: Sequence[int] | None) -> list[int]:

@@ -14,7 +14,7 @@ from ilc.passes.ir.rewrite import Patch, Replacement
 from ilc.passes.legalize.coupling import coupled
 from ilc.passes.legalize.forms import Rule, apply_rule, refuse_if
 
-_REGRESSOR = "ai.onnx.ml.TreeEnsembleRegressor"
+REGRESSOR = "ai.onnx.ml.TreeEnsembleRegressor"
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 # In the order of TreeEnsemble's numbers.
 AGGREGATES, _TRANSFORM_NAMES = (
@@ -132,7 +132,7 @@ def _tree_classifier(
     attrs["n_targets"] = 1 if has_one_score else count
     bases = numbers(attrs, "base_values").size
     refuse_if(bases not in (0, attrs["n_targets"]), f"{bases} base values for {count} classes, {_DISPUTED}")
-    scores = patch.add_node(_REGRESSOR, [x], [True], attrs).outputs[0]
+    scores = patch.add_node(REGRESSOR, [x], [True], attrs).outputs[0]
     if not has_one_score:
         refuse_if(not bases and not _best_is_scored(attrs, weights), f"classes that may get no score, {_DISPUTED}")
         return _classes(patch, scores, classlabels_int64s, post_transform)

@@ -95,9 +95,7 @@ def _slice(node: Node) -> Any:
 
 
 def _reduce_product(node: Node) -> Any:
-    axes = node.inputs[1] if node.inputs[1:] else None
-    gone = parameters.reduced_axes(node.inputs[0], axes, node.attrs.get("noop_with_empty_axes", 0))
-    return np.prod(_elements(node.inputs[0]), tuple(gone))
+    return np.prod(_elements(node.inputs[0]), tuple(parameters.axes_reduced_by(node)))
 
 
 def _range(node: Node) -> Any:

@@ -17,7 +17,7 @@ from ilc.passes.ir.sizes import Dim, Shape
 from ilc.passes.shapes.rules import ELEMENTWISE_BROADCASTING, ELEMENTWISE_UNARY, REDUCTIONS
 from ilc.passes.simplify.reshapes import reshape_to
 
-_ELEMENTWISE = frozenset(f"{ELEMENTWISE_UNARY} {ELEMENTWISE_BROADCASTING} Clip".split())
+ELEMENTWISE = frozenset(f"{ELEMENTWISE_UNARY} {ELEMENTWISE_BROADCASTING} Clip".split())
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _mixed_axes(node: Node) -> tuple[Sequence[int], Sequence[int]] | None:
         return int(node.attrs.get("axis", default) % rank - rank)
 
     match node.kind:
-        case kind if kind in _ELEMENTWISE:
+        case kind if kind in ELEMENTWISE:
             return [], every
         case "LayerNormalization" | "RMSNormalization":
             return range(axis(-1), 0), every
@@ -108,14 +108,13 @@ def _mixed_axes(node: Node) -> tuple[Sequence[int], Sequence[int]] | None:
 
 def _origins(node: Node) -> list[int | None]:
     """The input's axis for each of the output's."""
-    x, rank = node.inputs[0], len(shape_of(node.inputs[0]))
+    rank = len(shape_of(node.inputs[0]))
     if node.kind == "Transpose":
         return [axis - rank for axis in parameters.permutation(rank, node.attrs.get("perm"))]
     if node.kind == "Gather":
         along = node.attrs.get("axis", 0) % rank - rank
         return [*range(-rank, along), *[None] * len(shape_of(node.inputs[1])), *range(along + 1, 0)]
-    axes = node.inputs[1] if node.inputs[1:] else None
-    gone = parameters.reduced_axes(x, axes, node.attrs.get("noop_with_empty_axes", 0))
+    gone = parameters.axes_reduced_by(node)
     kept = (axis for axis in range(rank) if axis not in gone or node.attrs.get("keepdims", 1))
     return [None if axis in gone else axis - rank for axis in kept]
 

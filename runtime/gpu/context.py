@@ -234,7 +234,7 @@ class Context:
         return staged.array(shape, self._bindings.outputs[name])
 
     def _lend(self, name: str, shape: Shape, place: cuda.Buffer | None, in_place: bool) -> GpuTensor | NDArray[Any]:
-        if name in self._bindings.on_host | self._bindings.widened:
+        if name in self._bindings.on_host or name in self._bindings.widened:
             return self._download(name, shape, place)
         size = self._size(name, shape)
         buffer = place or self._allocator.buffers.get(name, size)
